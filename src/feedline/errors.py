@@ -1,0 +1,50 @@
+"""What Feedline raises and warns with."""
+
+import operator
+import os
+import sys
+import warnings
+from typing import Any
+
+
+class FeedlineError(Exception):
+    """Base of every error that Feedline raises."""
+
+
+class ConfigError(FeedlineError, ValueError):
+    """An argument, or a combination of them, cannot work."""
+
+
+class StateError(FeedlineError, ValueError):
+    """A saved state is malformed, or belongs to other data or another order."""
+
+
+class SampleError(FeedlineError, RuntimeError):
+    """A sample could not be read, transformed or put in a batch."""
+
+
+class WorkerError(FeedlineError, RuntimeError):
+    """A worker died, could not start, or did not answer in time."""
+
+
+class FeedlineWarning(UserWarning):
+    """The batches are right, but probably not as fast or as fresh as was meant."""
+
+
+def warn(message: str) -> None:
+    """Warn at the first line outside Feedline, which is the one that the user can change."""
+    package = os.path.dirname(__file__) + os.sep
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FeedlineWarning, stacklevel=level)
+
+
+def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
+    """`value` as an int, or an error that names the argument."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ConfigError(f"{name}={value!r} is a {type(value).__name__}; pass a whole number.")
+    number = operator.index(value)
+    if minimum is not None and number < minimum:
+        raise ConfigError(f"{name}={number} is too small; use {minimum} or more.")
+    return number

@@ -1,0 +1,1 @@
+"""Images: what a transform means, and making its pixels."""

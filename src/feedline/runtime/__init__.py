@@ -1,0 +1,1 @@
+"""Running the work: threads, processes, buffers and delivery."""

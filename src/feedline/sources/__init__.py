@@ -1,0 +1,1 @@
+"""Datasets, and how the loader reads them."""

@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """An empty cache directory for each test, so that none touches the user's."""
+    path = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("FEEDLINE_CACHE", str(path))
+    return path
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Other people's image files, which are not part of the repository."""
+    path = Path(os.environ.get("FEEDLINE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not path.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no real test files at {path}; set FEEDLINE_TEST_DATA")
+    return path
