@@ -1,0 +1,51 @@
+"""Where a loader stands, and where its next iteration starts."""
+
+from typing import NamedTuple
+
+
+class Place(NamedTuple):
+    epoch: int
+    position: int
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self.place = Place(0, 0)  # just after the last batch handed over
+        self.jumps = 0  # a running iterator follows a jump
+        self.landing = self.place  # where the last jump went
+        self.requests = 0  # a running iterator must not undo a later `set_epoch`
+        self.restarts = 0  # how often the current epoch was abandoned and begun again
+        self._start = self.place
+        self._loaded: Place | None = None
+        self._requested = False
+        self._begun = False
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._loaded is not None and self._loaded.epoch != epoch:
+            self._loaded = None
+        self.place = self._loaded or Place(epoch, 0)
+        self._start_at(self.place)
+        self._requested = True
+        self.requests += 1
+
+    def jump(self, place: Place, at_end: bool) -> None:
+        """Go to `place`, and keep coming back to it until its epoch is finished or another is asked for."""
+        epoch_was_asked_for = self._requested and self._start.epoch == place.epoch
+        self.place = self.landing = self._loaded = place
+        self._start_at(Place(place.epoch + 1, 0) if at_end and not epoch_was_asked_for else place)
+        self.jumps += 1
+
+    def begin(self) -> Place:
+        self.restarts += self._begun
+        self._begun, self._requested = True, False
+        return self._start
+
+    def finish(self, place: Place, requests_seen: int) -> None:
+        """The epoch ended at `place`."""
+        self.place = place
+        self._loaded = None
+        if requests_seen == self.requests:
+            self._start_at(Place(place.epoch + 1, 0))
+
+    def _start_at(self, place: Place) -> None:
+        self._start, self._begun, self.restarts = place, False, 0

@@ -1,0 +1,139 @@
+"""One pass over a loader."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from feedline.cursor import Cursor, Place
+from feedline.errors import SampleError
+from feedline.plan import Plan, Step
+from feedline.runtime.delivery import Delivery
+from feedline.runtime.engine import Work
+from feedline.runtime.feed import Feed
+from feedline.runtime.samplewise import run_on_batch
+from feedline.runtime.seeding import globals_kept
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A loader's settings, as they stood at the first `next`."""
+
+    plan: Plan
+    work: Work
+    batch_transform: Callable[..., Any] | None
+    delivery: Delivery
+
+    def finish(self, batch: Any, step: Step) -> Any:
+        if self.batch_transform is not None:
+            with globals_kept():
+                arguments = batch if isinstance(batch, tuple | list) else [batch]
+                batch = run_on_batch(step, "batch_transform", self.batch_transform, *arguments)
+        batch = self.delivery.deliver(batch)
+        if self.plan.tail == "mask":
+            return batch, self.delivery.move(torch.arange(len(step.indices), device="cpu") < step.real)
+        return batch
+
+
+class Owner(Protocol):
+    """What an iterator needs of its loader."""
+
+    _cursor: Cursor
+    _spare: list[Feed]  # at most one: workers, and perhaps batches, kept from the last epoch
+
+    def __len__(self) -> int: ...
+    def _begin(self) -> tuple[Setup, Place]: ...
+
+
+class Iteration(Iterator[Any]):
+    """Lazy: nothing is read, not even the position, until the first `next`.
+
+    All of an epoch's closing work is done before its last batch is returned, since some trainers never ask again.
+    """
+
+    def __init__(self, loader: Owner) -> None:
+        self._loader = loader
+        self._cursor = loader._cursor
+        self._setup: Setup | None = None
+        self._feed: Feed | None = None
+        self._place = Place(0, 0)
+        self._jumps_seen = self._requests_seen = 0
+        self._is_over = False
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        if self._is_over:
+            raise StopIteration
+        if self._setup is None:
+            self._setup, self._place = self._loader._begin()
+            self._jumps_seen, self._requests_seen = self._cursor.jumps, self._cursor.requests
+        setup = self._setup
+        if self._jumps_seen != self._cursor.jumps:
+            self._follow_jump()
+        if setup.plan.count(self._place.position) == 0:
+            self._finish(setup)
+            raise StopIteration
+        try:
+            batch, step = self._take(setup)
+        except BaseException:
+            self.close()
+            raise
+        if step.steps_left:
+            self._cursor.place = self._place
+        else:
+            self._finish(setup)
+        return batch
+
+    def close(self) -> None:
+        """Stop the workers. A further `next` starts new ones."""
+        feed, self._feed = self._feed, None
+        if feed is not None:
+            feed.close()
+
+    def __del__(self) -> None:
+        if self._setup is not None and self._setup.work.persistent_workers and not self._setup.work.is_native:
+            self._release()
+
+    def _take(self, setup: Setup) -> tuple[Any, Step]:
+        if self._feed is None:
+            self._feed = self._claim(setup.work)
+        step, wait = self._feed.take(setup.plan, *self._place)
+        try:
+            batch = setup.finish(wait(), step)
+        except SampleError:
+            # As with a DataLoader, a caller that catches the error and asks again gets the batch after.
+            self._place = Place(step.epoch, step.end)
+            raise
+        self._place = Place(step.epoch, step.end)
+        return batch, step
+
+    def _claim(self, work: Work) -> Feed:
+        while self._loader._spare:
+            spare = self._loader._spare.pop()
+            if spare.serves(work):
+                return spare
+            spare.close()
+        return Feed(work)
+
+    def _release(self) -> None:
+        if self._feed is not None and self._feed.outlives_epoch and not self._loader._spare:
+            self._loader._spare.append(self._feed)
+            self._feed = None
+        self.close()
+
+    def _follow_jump(self) -> None:
+        self._jumps_seen = self._cursor.jumps
+        if self._cursor.landing.epoch != self._place.epoch:
+            self._is_over = True
+            self._release()
+            raise StopIteration
+        self._place = self._cursor.landing
+
+    def _finish(self, setup: Setup) -> None:
+        self._is_over = True
+        self._cursor.finish(Place(self._place.epoch, setup.plan.order.length), self._requests_seen)
+        self._release()
+        setup.work.reader.end_epoch()

@@ -1,0 +1,237 @@
+"""The loader: what replaces `DataLoader` and `DistributedSampler`."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.context import BaseContext
+from typing import Any, Generic, Literal, TypeVar
+
+import torch
+from torch.utils.data import default_collate
+
+from feedline import options, state
+from feedline.cursor import Cursor, Place
+from feedline.errors import ConfigError, warn, whole_number
+from feedline.explain import describe, warnings_for
+from feedline.iteration import Iteration, Setup
+from feedline.plan import Plan
+from feedline.runtime.cores import fair_share
+from feedline.runtime.delivery import Delivery, parse_device, parse_dtype
+from feedline.runtime.engine import Work
+from feedline.runtime.feed import Feed
+from feedline.samplers import Sampling
+from feedline.sharding import Sharding
+from feedline.sources.adopt import check_dataset, reader_for
+from feedline.sources.protocol import Reader
+from feedline.topology import Topology
+
+_Sample = TypeVar("_Sample")
+
+
+# Not a DataLoader: trainers that saw one would shard it a second time.
+class Loader(Generic[_Sample]):
+    """Batches of a map-style dataset, each a pure function of the dataset, `seed`, the epoch and the position in it.
+
+    Arguments that `DataLoader` has keep their meaning. The data is always divided over the data-parallel ranks, which
+    are found at first use unless `topology` gives them. docs/reference.md describes every argument.
+    """
+
+    _reader: Reader | None  # the latest, kept so that saving a state does not look at the whole dataset again
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+        *,
+        global_batch_size: int | None = None,
+        seed: int = 0,
+        generator: torch.Generator | None = None,
+        sampler: Any = None,
+        batch_sampler: None = None,
+        drop_last: bool = False,
+        pad: Literal["repeat", "mask"] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        batch_transform: Callable[..., Any] | None = None,
+        dtype: torch.dtype | str | None = None,
+        device: torch.device | str | int | None = None,
+        pin_memory: bool = False,
+        pin_memory_device: str = "",
+        channels_last: bool = False,
+        num_workers: int | None = None,
+        prefetch_factor: int | None = None,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        persistent_workers: bool = False,
+        multiprocessing_context: BaseContext | str | None = None,
+        in_order: bool = True,
+        topology: Topology | None = None,
+    ) -> None:
+        check_dataset(dataset)
+        if batch_sampler is not None:
+            raise ConfigError(
+                f"batch_sampler={type(batch_sampler).__name__} cannot be used: Feedline cuts the batches itself, so "
+                "that they are the same on any number of ranks. Pass batch_size=, shuffle= and drop_last= instead."
+            )
+        options.check_callable("collate_fn", collate_fn)
+        options.check_callable("batch_transform", batch_transform)
+        options.check_callable("worker_init_fn", worker_init_fn)
+        self._dataset = dataset
+        self._sampling = Sampling(shuffle, seed, generator, sampler)
+        self._sharding = Sharding(batch_size, global_batch_size, drop_last, pad, topology, self._sampling.distributed)
+        # As on a DataLoader, these may be changed between epochs.
+        self.collate_fn = collate_fn
+        self.batch_transform = batch_transform
+        self.pin_memory = pin_memory
+        self.timeout = options.check_timeout(timeout)
+        self.worker_init_fn = worker_init_fn
+        self.prefetch_factor = 2 if prefetch_factor is None else whole_number("prefetch_factor", prefetch_factor, 1)
+        self.persistent_workers = persistent_workers
+        self.multiprocessing_context = options.check_context(multiprocessing_context)
+        self._num_workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
+        self._dtype, self._device, self._channels_last = parse_dtype(dtype), parse_device(device), bool(channels_last)
+        self._cursor = Cursor()
+        self._warned: set[str] = set()
+        self._forget_runtime()
+        if self._sharding.is_settled:
+            self._plan()
+
+    @property
+    def dataset(self) -> Any:
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        """The batch size of one data-parallel rank."""
+        return self._sharding.batch_size()
+
+    @property
+    def drop_last(self) -> bool:
+        return self._sharding.tail == "drop"
+
+    @property
+    def num_workers(self) -> int:
+        return fair_share() if self._num_workers is None else self._num_workers
+
+    @num_workers.setter
+    def num_workers(self, count: int) -> None:
+        self._num_workers = whole_number("num_workers", count, 0)
+
+    @property
+    def sampler(self) -> Any:
+        """The `DistributedSampler` that was passed; else an object with `set_epoch`, `len` and this rank's indices."""
+        return _Sampler(self) if self._sampling.distributed is None else self._sampling.distributed
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the last batch handed over, or the one that was set or loaded since."""
+        return self._synced_cursor().place.epoch
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch, also after a resume."""
+        return self._plan().count()
+
+    def __iter__(self) -> Iterator[Any]:
+        iteration = Iteration(self)
+        self._iterations.add(iteration)
+        return iteration
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start `epoch` from its beginning, or from a position just loaded for it. Without it, epochs count up."""
+        self._synced_cursor().set_epoch(whole_number("epoch", epoch, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch handed over: plain, small, and equal on all ranks."""
+        reader = self._reader = self._reader or reader_for(self._dataset)
+        return state.save(self._synced_cursor().place, self._sampling.order(self._dataset), reader.fingerprint())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved place, at any batch size and on any number of ranks."""
+        order = self._sampling.order(self._dataset)
+        self._reader = reader_for(self._dataset)
+        place = state.restore(state_dict, order, self._reader.fingerprint())
+        self._synced_cursor().jump(place, at_end=place.position == order.length)
+
+    def explain(self) -> str:
+        """What runs natively, what does not, and why."""
+        return describe(self._setup())
+
+    def close(self) -> None:
+        """Stop all workers and let go of their memory. Iterating again starts new ones."""
+        for iteration in list(self._iterations):
+            iteration.close()
+        while self._spare:
+            self._spare.pop().close()
+
+    def __enter__(self) -> "Loader[_Sample]":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_spare", "_iterations", "_reader")}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._forget_runtime()
+
+    def _forget_runtime(self) -> None:
+        self._spare: list[Feed] = []
+        self._iterations: weakref.WeakSet[Iteration] = weakref.WeakSet()
+        self._reader = None
+
+    def _plan(self) -> Plan:
+        return self._sharding.plan(self._sampling.order(self._dataset))
+
+    def _synced_cursor(self) -> Cursor:
+        if (epoch := self._sampling.requested_epoch()) is not None:
+            self._cursor.set_epoch(epoch)
+        return self._cursor
+
+    def _setup(self) -> Setup:
+        plan = self._plan()
+        delivery = Delivery.here(self._dtype, self._channels_last, self._device, self.pin_memory)
+        # The user's batch transform must see what it would have seen from a DataLoader.
+        is_final = self.batch_transform is None
+        work = Work(
+            reader=reader_for(self._dataset, self._dtype if is_final else None),
+            collate_fn=None if self.collate_fn is default_collate else self.collate_fn,
+            batch_size=plan.batch_size,
+            channels_last=self._channels_last and is_final,
+            pinned_for=delivery.pinned_for,
+            workers=self.num_workers,
+            prefetch_factor=self.prefetch_factor,
+            timeout=self.timeout,
+            worker_init_fn=self.worker_init_fn,
+            persistent_workers=self.persistent_workers,
+            context=options.check_context(self.multiprocessing_context),
+        )
+        return Setup(plan, work, self.batch_transform, delivery)
+
+    def _begin(self) -> tuple[Setup, Place]:
+        setup = self._setup()
+        self._reader = setup.work.reader
+        self._reader.begin_epoch()
+        start = self._synced_cursor().begin()
+        for topic, message in warnings_for(setup, start, self._cursor.restarts):
+            if topic not in self._warned:
+                self._warned.add(topic)
+                warn(message)
+        return setup, start
+
+
+class _Sampler:
+    """Where trainers look for `set_epoch`."""
+
+    def __init__(self, loader: Loader[Any]) -> None:
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return self._loader._plan().sample_count()
+
+    def __iter__(self) -> Iterator[int]:
+        for step in self._loader._plan().steps(self._loader.epoch, 0):
+            yield from step.indices.tolist()

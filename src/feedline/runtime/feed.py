@@ -1,0 +1,76 @@
+"""Keeps an engine a few batches ahead of the training loop."""
+
+import atexit
+import itertools
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from feedline.plan import Plan, Step
+from feedline.runtime.engine import Engine, Inline, Work
+from feedline.runtime.processes import Processes
+from feedline.runtime.threads import Threads
+
+_open: weakref.WeakSet["Feed"] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for feed in list(_open):
+        feed.close()
+
+
+def engine_for(work: Work) -> Callable[[Work], Engine]:
+    if work.workers == 0:
+        return Inline
+    return Threads if work.is_native else Processes
+
+
+class Feed:
+    """Owns an engine, and closes it when dropped. The engine's threads never refer back to it."""
+
+    _engine: Engine | None = None
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self._signature = work.signature()
+        self._owner = os.getpid()
+        self._expected: tuple[Plan, int, int] | None = None
+        self._steps: Iterator[Step] = iter(())
+        self._under_way: deque[tuple[Step, Callable[[], Any]]] = deque()
+        self._engine = engine_for(work)(work)
+        self.outlives_epoch = self._engine.outlives_epoch
+        _open.add(self)
+
+    def serves(self, work: Work) -> bool:
+        return self._engine is not None and self._owner == os.getpid() and self._signature == work.signature()
+
+    def take(self, plan: Plan, epoch: int, position: int) -> tuple[Step, Callable[[], Any]]:
+        """The step that starts at this place, and what waits for its batch. Asking in order is what makes it quick."""
+        engine = self._engine
+        assert engine is not None
+        if self._expected != (plan, epoch, position):
+            self._under_way.clear()
+            self._steps = plan.steps(epoch, position)
+            if engine.reads_across_epochs:
+                later = (step for each in itertools.count(epoch + 1) for step in plan.steps(each, 0))
+                self._steps = itertools.chain(self._steps, later)
+        for step in itertools.islice(self._steps, engine.depth + 1 - len(self._under_way)):
+            self._under_way.append((step, engine.submit(step)))
+        step, wait = self._under_way.popleft()
+        if step.steps_left:
+            self._expected = plan, epoch, step.end
+        else:
+            self._expected = (plan, epoch + 1, 0) if engine.reads_across_epochs else None
+        return step, wait
+
+    def close(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine is not None and self._owner == os.getpid():  # a forked copy must leave the original's workers alone
+            engine.close()
+            self._under_way.clear()
+            self._work.reader.end_epoch()
+
+    __del__ = close

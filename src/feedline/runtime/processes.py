@@ -1,0 +1,197 @@
+"""Runs the user's code in worker processes, a batch each in turn."""
+
+import contextlib
+import io
+import itertools
+import multiprocessing
+import pickle
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from feedline.errors import ConfigError, WorkerError
+from feedline.plan import Step
+from feedline.runtime.buffers import Buffers
+from feedline.runtime.channel import Channel
+from feedline.runtime.engine import Pending, Work
+from feedline.runtime.handles import read_offsets
+from feedline.runtime.samplewise import BETWEEN_SAMPLES, name_batch
+from feedline.runtime.worker import GRACE_SECONDS, Assignment, Failure, serve
+
+_SMALLEST_SHARED = 1 << 20
+
+
+class Processes:
+    reads_across_epochs = False
+
+    def __init__(self, work: Work) -> None:
+        self.depth = work.prefetch_factor * work.workers
+        self.outlives_epoch = work.persistent_workers
+        context: Any = work.context or multiprocessing.get_context()
+        if multiprocessing.current_process().daemon:
+            raise ConfigError("A daemonic process may not start workers of its own; use num_workers=0 here.")
+        progress = context.RawArray("q", [BETWEEN_SAMPLES] * work.workers)
+        assignment = Assignment(work.reader.dataset, work.collate_fn, work.worker_init_fn)
+        offsets = read_offsets(assignment.dataset) if context.get_start_method() == "fork" else {}
+        buffers = Buffers(work.pinned_for)
+        self._workers: list[_Link] = []
+        try:
+            for number in range(work.workers):
+                self._workers.append(_Link(work, context, assignment, number, progress, offsets))
+            # Only now, so that the workers boot side by side and none is forked beside these threads.
+            for worker in self._workers:
+                worker.connect(buffers)
+        except BaseException:
+            self.close()
+            raise
+        self._turns = itertools.cycle(self._workers)
+
+    def submit(self, step: Step) -> Callable[[], Any]:
+        return next(self._turns).request(step)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.channel.hang_up()
+        deadline = time.monotonic() + 2 * GRACE_SECONDS
+        for worker in self._workers:
+            worker.end(deadline)
+
+
+class _Link:
+    """The loader's side of one worker. A thread takes in its answers, so that they are ready when asked for."""
+
+    def __init__(
+        self, work: Work, context: Any, assignment: Assignment, number: int, progress: Any, offsets: dict[int, int]
+    ) -> None:
+        self._work, self._number, self._progress = work, number, progress
+        self._expected: SimpleQueue[tuple[Step, Pending] | None] = SimpleQueue()
+        self._receiver: threading.Thread | None = None
+        self._parcel = _Parcel(assignment, context.get_start_method())
+        self.channel, theirs = Channel.open()
+        inherited = assignment if context.get_start_method() == "fork" else self._parcel
+        arguments = theirs, inherited, number, work.workers, progress, offsets
+        self._process = context.Process(target=serve, args=arguments, name=f"feedline-{number}", daemon=True)
+        with theirs:
+            try:
+                self._process.start()
+            except BaseException:
+                self.channel.close()
+                raise
+
+    def connect(self, buffers: Buffers) -> None:
+        if self._parcel.contents:
+            self._send(self._parcel.contents)
+            self._parcel.contents = b""
+        self._receiver = threading.Thread(target=self._receive, args=(buffers,), name=self._process.name, daemon=True)
+        self._receiver.start()
+
+    def request(self, step: Step) -> Callable[[], Any]:
+        pending = Pending()
+        self._expected.put((step, pending))
+        self._send(pickle.dumps(step, pickle.HIGHEST_PROTOCOL))
+        return lambda: pending.wait(self._work.timeout, lambda: self._busy_with(step))
+
+    def end(self, deadline: float) -> None:
+        self._expected.put(None)
+        if self._receiver not in (None, threading.current_thread()):  # the garbage collector may close from any thread
+            self._receiver.join(2 * GRACE_SECONDS)
+        self._process.join(max(0.0, deadline - time.monotonic()))
+        if self._process.is_alive():
+            self._process.kill()
+            self._process.join(2 * GRACE_SECONDS)
+        self.channel.close()
+        with contextlib.suppress(ValueError):  # stuck in the kernel, and will go when it can
+            self._process.close()
+
+    def _send(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # the receiver reports a dead worker, at that worker's batch
+            self.channel.send_bytes(data)
+
+    def _receive(self, buffers: Buffers) -> None:
+        while (expected := self._expected.get()) is not None:
+            step, pending = expected
+            pending.settle(*self._answer(step, buffers))
+            del expected, pending  # or an idle thread would hold on to a batch
+
+    def _answer(self, step: Step, buffers: Buffers) -> tuple[Any, BaseException | None]:
+        try:
+            self.channel.wait_unless_gone(self._process.is_alive)
+            answer = self.channel.receive(buffers)
+        except (EOFError, OSError):
+            return None, self._death(step)
+        except BaseException as error:
+            return None, error
+        return (None, answer.error()) if isinstance(answer, Failure) else (answer, None)
+
+    def _death(self, step: Step) -> WorkerError:
+        code = None
+        if not self.channel.is_hung_up:
+            self._process.join(GRACE_SECONDS)
+            code = self._process.exitcode
+        if code is not None and code < 0:
+            how = f"was killed by {signal.Signals(-code).name}"
+        else:
+            how = "stopped" if code is None else f"exited with status {code}"
+        remedy = (
+            "that is often the system running out of memory: use fewer workers or a lower prefetch_factor"
+            if code == -signal.SIGKILL
+            else "see what it printed, or use num_workers=0 to debug it"
+        )
+        return WorkerError(f"Worker {self._number} {how} while working on {self._busy_with(step)}; {remedy}.")
+
+    def _busy_with(self, step: Step) -> str:
+        index = self._progress[self._number]
+        return name_batch(step) if index == BETWEEN_SAMPLES else self._work.reader.name(index)
+
+
+class _Parcel:
+    """Pickles the assignment while a process starts, as locks and shared values require, but keeps the result.
+
+    multiprocessing would write it to a pipe, and wait for ever if the new process died before reading it.
+    """
+
+    def __init__(self, assignment: Assignment, start_method: str) -> None:
+        self._assignment, self._start_method = assignment, start_method
+        self.contents = b""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        stream = io.BytesIO()
+        try:
+            _FrugalPickler(stream, pickle.HIGHEST_PROTOCOL).dump(self._assignment)
+        except Exception as error:
+            raise ConfigError(
+                f"Workers started by {self._start_method!r} need the dataset, collate_fn and worker_init_fn pickled, "
+                f"which failed: {error}. Define functions and classes at a module's top level and open files on first "
+                'use, or pass multiprocessing_context="fork" or num_workers=0.'
+            ) from error
+        self.contents = stream.getvalue()
+        return type(None), ()
+
+
+class _FrugalPickler(ForkingPickler):
+    """torch moves every tensor to /dev/shm, with a descriptor each. This does so only for large ones that fit."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided:
+            storage = value.untyped_storage()
+        elif isinstance(value, torch.TypedStorage):
+            storage = value._untyped_storage
+        else:
+            return NotImplemented
+        if storage.is_shared() or _SMALLEST_SHARED <= storage.nbytes() < _free_shared_memory() // 2:
+            return NotImplemented
+        return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _free_shared_memory() -> int:
+    try:
+        return shutil.disk_usage("/dev/shm").free
+    except OSError:
+        return 1 << 62  # no such folder, and no such limit

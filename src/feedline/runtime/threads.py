@@ -1,0 +1,93 @@
+"""Fills batches on threads, a run of samples at a time. The work itself is outside the GIL."""
+
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+from feedline.plan import Step
+from feedline.runtime.buffers import Buffers
+from feedline.runtime.engine import Assembly, Pending, Work
+from feedline.runtime.samplewise import name_batch
+from feedline.sources.protocol import Watch
+
+# Long enough to make a run's turn with the GIL rare, short enough to share out a batch and to stop quickly.
+_SHORTEST_RUN, _LONGEST_RUN = 8, 32
+# A thread in a stalled read cannot be stopped. It is left behind, and ends when the read does.
+_PATIENCE_SECONDS = 1.0
+
+
+class Threads:
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self._buffers = Buffers(work.pinned_for)
+        self._run_length = min(max(-(-work.batch_size // work.workers), _SHORTEST_RUN), _LONGEST_RUN)
+        runs_per_batch = -(-work.batch_size // self._run_length)
+        self.depth = max(work.prefetch_factor, -(-work.prefetch_factor * work.workers // runs_per_batch))
+        self.reads_across_epochs = self.outlives_epoch = work.reader.is_constant
+        self._runs: SimpleQueue[tuple[_Job, int] | None] = SimpleQueue()
+        self._closed = False
+        self._threads = [
+            threading.Thread(target=self._serve, name=f"feedline-{number}", daemon=True)
+            for number in range(work.workers)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, step: Step) -> Callable[[], Any]:
+        starts = range(0, len(step.indices), self._run_length)
+        job = _Job(step, starts, lambda: Assembly(self._work, self._buffers, step))
+        for start in starts:
+            self._runs.put((job, start))
+        return lambda: job.pending.wait(self._work.timeout, lambda: job.stuck_on(self._work))
+
+    def close(self) -> None:
+        self._closed = True
+        for _ in self._threads:
+            self._runs.put(None)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for thread in self._threads:
+            if thread is not threading.current_thread():  # the garbage collector may close from any thread
+                thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _serve(self) -> None:
+        while (run := self._runs.get()) is not None:
+            if not self._closed:
+                run[0].run(run[1])
+            del run  # or an idle thread would hold on to a batch
+
+
+class _Job:
+    """One batch. Its memory is taken when the first run starts, so batches that wait their turn cost none."""
+
+    def __init__(self, step: Step, starts: range, allocate: Callable[[], Assembly]) -> None:
+        self.pending = Pending()
+        self._step, self._starts, self._allocate = step, starts, allocate
+        self._assembly: Assembly | None = None
+        self._lock = threading.Lock()
+        self._unfinished = {start: Watch() for start in starts}
+        self._errors: dict[int, BaseException] = {}
+
+    def run(self, start: int) -> None:
+        try:
+            with self._lock:
+                assembly = self._assembly = self._assembly or self._allocate()
+            assembly.fill(start, min(start + self._starts.step, self._starts.stop), self._unfinished[start])
+        except BaseException as error:
+            self._errors[start] = error
+        with self._lock:
+            del self._unfinished[start]
+            if self._unfinished:
+                return
+        finished, self._assembly = self._assembly, None
+        if self._errors or finished is None:
+            self.pending.settle(None, self._errors[min(self._errors)])  # the same error, however the threads fell
+        else:
+            self.pending.settle(finished.batch())
+
+    def stuck_on(self, work: Work) -> str:
+        for watch in list(self._unfinished.values()):
+            if watch.current is not None:
+                return watch.current()
+        return work.reader.name(int(self._step.indices[0])) if self._lock.locked() else name_batch(self._step)

@@ -1,0 +1,148 @@
+"""The life of one worker process."""
+
+import contextlib
+import gc
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from torch.utils.data._utils import collate as torch_collate
+from torch.utils.data._utils import worker as torch_worker
+
+from feedline.errors import FeedlineError, SampleError, WorkerError
+from feedline.keys import derive
+from feedline.plan import Step
+from feedline.runtime.buffers import Buffers
+from feedline.runtime.channel import Channel
+from feedline.runtime.collate import stacker
+from feedline.runtime.failures import describe, sample_error
+from feedline.runtime.handles import reopen
+from feedline.runtime.samplewise import Samplewise, name_batch
+from feedline.runtime.seeding import seed_globals
+from feedline.sources.adopt import reader_for
+from feedline.sources.protocol import Reader
+
+GRACE_SECONDS = 0.25  # to finish up after the loader has hung up
+
+
+@dataclass(frozen=True)
+class Assignment:
+    dataset: Any
+    collate_fn: Callable[[list[Any]], Any] | None
+    worker_init_fn: Callable[[int], None] | None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception in a form that always crosses to the loader, which the exception itself may not."""
+
+    message: str
+    pickled_type: bytes
+
+    @staticmethod
+    def of(error: BaseException, place: str, number: int) -> "Failure":
+        is_described = isinstance(error, SampleError) and error.__cause__ is not None
+        original = error.__cause__ if is_described and error.__cause__ else error
+        try:
+            pickled_type = pickle.dumps(type(original))
+        except Exception:
+            pickled_type = pickle.dumps(FeedlineError)
+        summary = str(error) if is_described else describe(error, place)
+        return Failure(
+            f"{summary}\n\nIn worker {number}:\n{''.join(traceback.format_exception(original))}", pickled_type
+        )
+
+    def error(self) -> Exception:
+        try:
+            return sample_error(self.message, pickle.loads(self.pickled_type))
+        except Exception:
+            return SampleError(self.message)
+
+
+def serve(
+    end: socket.socket, assignment: Assignment | None, number: int, count: int, progress: Any, offsets: dict[int, int]
+) -> None:
+    """Answer each step with its batch or a `Failure`. Without an `assignment`, it is the first message."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the loader's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    gc.freeze()  # a collection would write to, and so copy, every inherited object
+    torch.set_num_threads(1)
+    reopen(offsets)
+    channel = Channel(end)
+    inbox: SimpleQueue[bytearray | None] = SimpleQueue()
+    threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
+    source = assignment or inbox.get()
+    worker: _Worker | None = None
+    with contextlib.suppress(ConnectionError):
+        while source is not None and (message := inbox.get()) is not None:
+            step: Step = pickle.loads(message)
+            place = "the start of a worker"
+            try:
+                worker = worker or _Worker(source, number, count, step)
+                place = f"sending the batch of {name_batch(step)}"
+                channel.send(worker.batch(step, progress))
+            except Exception as error:
+                channel.send(Failure.of(error, place, number))
+    if worker is not None:
+        worker.reader.end_epoch()
+
+
+def _listen(channel: Channel, inbox: SimpleQueue[bytearray | None]) -> None:
+    """Take in requests, and end the process once the loader has gone, even if the user's code is stuck."""
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            inbox.put(channel.receive_bytes())
+    inbox.put(None)
+    time.sleep(GRACE_SECONDS)
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    os._exit(0)
+
+
+class _Worker:
+    def __init__(self, source: Assignment | bytearray, number: int, count: int, first: Step) -> None:
+        assignment = source if isinstance(source, Assignment) else _unpickle(source)
+        self._number, self._count = number, count
+        self._epoch: int | None = None
+        seed = derive(int(first.keys[0]), "worker", number) >> 1
+        seed_globals(seed)
+        torch_worker._worker_info = torch_worker.WorkerInfo(
+            id=number, num_workers=count, seed=seed, dataset=assignment.dataset
+        )
+        buffers = Buffers()
+        # So that a collate_fn that calls default_collate stays out of /dev/shm too.
+        torch_collate.default_collate_fn_map[torch.Tensor] = stacker(buffers)
+        if assignment.worker_init_fn is not None:
+            assignment.worker_init_fn(number)
+        self.reader: Reader = reader_for(assignment.dataset)
+        self._samplewise = Samplewise(self.reader, assignment.collate_fn, buffers)
+
+    def batch(self, step: Step, progress: Any) -> Any:
+        if step.epoch != self._epoch:
+            self._epoch = step.epoch
+            self.reader.begin_epoch()
+        batch = self._samplewise.batch(step, progress, self._number)
+        if step.steps_left < self._count:  # this worker's last of the epoch
+            self.reader.end_epoch()
+        return batch
+
+
+def _unpickle(data: bytearray) -> Assignment:
+    try:
+        assignment: Assignment = pickle.loads(data)
+    except (AttributeError, ImportError) as error:
+        raise WorkerError(
+            f"A worker cannot rebuild the dataset ({error}); define its classes and functions in a module that can be "
+            "imported, or use num_workers=0"
+        ) from error
+    return assignment

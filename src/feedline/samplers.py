@@ -1,0 +1,79 @@
+"""Reads what torch's own samplers were asked to do. They are never run."""
+
+from collections.abc import Sized
+from typing import Any
+
+import torch
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
+
+from feedline.errors import ConfigError, whole_number
+from feedline.order import Kind, Order
+
+_INSTEAD = {
+    "SubsetRandomSampler": "pass torch.utils.data.Subset(dataset, indices) with shuffle=True",
+    "BatchSampler": "pass its sampler as sampler=, with batch_size= and drop_last=",
+}
+_OTHERWISE = "use shuffle=True, or for a fixed list of indices pass torch.utils.data.Subset(dataset, indices)"
+
+
+class _SeenEpoch(int):
+    """Stands in a sampler's `epoch`, so that a later `set_epoch` shows even when it repeats the number."""
+
+
+class Sampling:
+    """The order that `shuffle`, `seed`, `generator` and `sampler` describe together."""
+
+    def __init__(self, shuffle: Any, seed: int, generator: torch.Generator | None, sampler: Any) -> None:
+        if isinstance(shuffle, str) or shuffle not in (None, True, False):
+            raise ConfigError(f"shuffle={shuffle!r} is not an order; use True or False.")
+        if sampler is not None and type(sampler) not in (DistributedSampler, RandomSampler, SequentialSampler):
+            name = type(sampler).__name__
+            raise ConfigError(
+                f"sampler={name} cannot be used: Feedline computes the order itself, and reads only torch's own "
+                f"DistributedSampler, RandomSampler and SequentialSampler. Instead, {_INSTEAD.get(name, _OTHERWISE)}."
+            )
+        if shuffle and sampler is not None:
+            raise ConfigError("shuffle=True and sampler= both set the order; leave shuffle out.")
+        self._sampler = sampler
+        self._seen: _SeenEpoch | None = None
+        self.distributed: DistributedSampler[Any] | None = sampler if type(sampler) is DistributedSampler else None
+        self.shuffled = bool(shuffle or type(sampler) is RandomSampler or getattr(sampler, "shuffle", False))
+        self.seed = _choose_seed(whole_number("seed", seed), generator, sampler)
+
+    def order(self, dataset: Sized) -> Order:
+        sampler, size = self._sampler, len(dataset)
+        if sampler is not None:
+            sampled = len(sampler.data_source if self.distributed is None else sampler.dataset)
+            if sampled != size:
+                raise ConfigError(
+                    f"The sampler was made for {sampled} samples and the dataset has {size}; make it from this "
+                    "dataset, and use torch.utils.data.Subset to read a part."
+                )
+        kind: Kind = "shuffled" if self.shuffled else "sequential"
+        if type(sampler) is RandomSampler:
+            return Order(size, sampler.num_samples, "with replacement" if sampler.replacement else kind, self.seed)
+        return Order(size, size, kind, self.seed)
+
+    def requested_epoch(self) -> int | None:
+        """The epoch that the user's sampler was set to since the last look, if it was."""
+        sampler = self.distributed
+        if sampler is None or sampler.epoch is self._seen:
+            return None
+        if not isinstance(sampler.epoch, _SeenEpoch):
+            sampler.epoch = _SeenEpoch(whole_number("epoch", sampler.epoch, 0))
+        self._seen = sampler.epoch
+        return int(self._seen)
+
+
+def _choose_seed(seed: int, generator: torch.Generator | None, sampler: Any) -> int:
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise ConfigError(f"generator={generator!r} is not a torch.Generator; pass one, or a number as seed=.")
+    if type(sampler) is DistributedSampler:
+        # Scripts often seed `generator` by rank. Beside this sampler it does not set the order, so it is left out.
+        other, origin = whole_number("the sampler's seed", sampler.seed), "the sampler's seed"
+    else:
+        generator = getattr(sampler, "generator", None) or generator
+        other, origin = generator.initial_seed() if generator else 0, "the generator's seed"
+    if seed and other and seed != other:
+        raise ConfigError(f"seed={seed} differs from {origin}, {other}; give the seed in one place.")
+    return seed or other

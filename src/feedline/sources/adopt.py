@@ -1,0 +1,94 @@
+"""Picks the reader for a dataset. A class is read natively only while it still does what its maker wrote."""
+
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torchvision.datasets.folder import DatasetFolder, default_loader, pil_loader
+
+from feedline.errors import ConfigError
+from feedline.sources.combine import ConcatReader, SubsetReader
+from feedline.sources.image_files import ImageFileReader
+from feedline.sources.listing import Listing
+from feedline.sources.protocol import Reader, Source
+
+# For each torchvision folder, by id: the samples that were packed, and the result.
+_packed: dict[int, tuple[list[Any], Listing]] = {}
+
+
+def check_dataset(dataset: Any) -> None:
+    kind = type(dataset).__name__
+    if isinstance(dataset, IterableDataset):
+        raise ConfigError(
+            f"{kind} is an IterableDataset, which cannot be divided over ranks or resumed by position; write it as a "
+            "Dataset with __len__ and __getitem__."
+        )
+    if isinstance(dataset, str | bytes | os.PathLike):
+        raise ConfigError(f"dataset={dataset!r} is a path; pass feedline.ImageFolder(path, transform).")
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise ConfigError(f"{kind} is not a map-style dataset; give it __len__ and __getitem__.")
+
+
+def reader_for(dataset: Any, dtype: torch.dtype | None = None) -> Reader:
+    """`dtype`, if given, is what the reader should fill in place of the inputs' floating type."""
+    if isinstance(dataset, Source):
+        maker = next(kind for kind in type(dataset).__mro__ if "_reader" in vars(kind))
+        return dataset._reader(dtype) if _reads_as(dataset, maker) else _overridden(dataset)
+    if isinstance(dataset, DatasetFolder):
+        return _torchvision_folder(dataset, dtype)
+    if _reads_as(dataset, Subset) and hasattr(dataset.dataset, "__len__"):
+        chosen = np.asarray(dataset.indices)
+        if chosen.ndim == 1 and chosen.dtype.kind in "iu":
+            return SubsetReader(dataset, reader_for(dataset.dataset, dtype), chosen.astype(np.int64))
+    if _reads_as(dataset, ConcatDataset):
+        return ConcatReader(dataset, [reader_for(part, dtype) for part in dataset.datasets])
+    return Reader(dataset)
+
+
+def _reads_as(dataset: Any, maker: type) -> bool:
+    return isinstance(dataset, maker) and all(
+        getattr(type(dataset), method, None) is getattr(maker, method, None)
+        for method in ("__getitem__", "__getitems__", "__len__")
+    )
+
+
+def _overridden(dataset: Any) -> Reader:
+    return _not_native(dataset, "overrides how samples are read; put that code in its transform instead")
+
+
+def _not_native(dataset: Any, reason: str) -> Reader:
+    reader = Reader(dataset)
+    reader.warning = f"Samples are read by Python code, which is slower: {type(dataset).__name__} {reason}."
+    return reader
+
+
+def _torchvision_folder(dataset: Any, dtype: torch.dtype | None) -> Reader:
+    if not isinstance(dataset, torchvision.datasets.ImageFolder) and dataset.loader not in (default_loader, pil_loader):
+        return Reader(dataset)  # not images, for all that is known
+    if not _reads_as(dataset, DatasetFolder):
+        return _overridden(dataset)
+    if dataset.loader not in (default_loader, pil_loader) or torchvision.get_image_backend() != "PIL":
+        return _not_native(dataset, "has a loader of its own; use torchvision's default one")
+    listing = _listing_of(dataset)
+    if listing is None:
+        return _not_native(dataset, "has samples that are not (path, int); use whole numbers as labels")
+    return ImageFileReader(dataset, listing, dtype)
+
+
+def _listing_of(dataset: Any) -> Listing | None:
+    samples = dataset.samples
+    packed_samples, listing = _packed.get(id(dataset), (None, None))
+    # Comparing is quick, since equal items are the same objects, and it notices a list that was edited in place.
+    if type(samples) is list and packed_samples == samples:
+        return listing
+    if not all(len(each) == 2 and isinstance(each[0], str | os.PathLike) and type(each[1]) is int for each in samples):
+        return None
+    if listing is None:
+        weakref.finalize(dataset, _packed.pop, id(dataset), None)
+    listing = Listing.of_samples(dataset.root, samples)
+    _packed[id(dataset)] = [tuple(each) for each in samples], listing
+    return listing

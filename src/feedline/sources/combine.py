@@ -1,0 +1,94 @@
+"""Reads through torch's `Subset` and `ConcatDataset` to the datasets inside."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import ConfigError
+from feedline.order import Indices
+from feedline.sources.protocol import Reader, Run, digest
+
+
+class _Combined(Reader):
+    """Maps each of its indices to a sample of one of its parts."""
+
+    def __init__(self, dataset: Any, parts: Sequence[Reader]) -> None:
+        super().__init__(dataset)
+        self._parts = parts
+        layouts = {part.layout for part in parts}
+        self.layout = layouts.pop() if len(layouts) == 1 else None
+        self.warning = next((part.warning for part in parts if part.warning), None)
+        self.is_constant = all(part.is_constant for part in parts)
+
+    def _locate(self, index: int) -> tuple[Reader, int]:
+        raise NotImplementedError
+
+    def sample(self, index: int, key: int) -> Any:
+        part, inner = self._locate(index)
+        return part.sample(inner, key)
+
+    def shape_of(self, index: int, key: int) -> tuple[int, ...]:
+        part, inner = self._locate(index)
+        return part.shape_of(inner, key)
+
+    def name(self, index: int) -> str:
+        part, inner = self._locate(index)
+        return f"{super().name(index)}, which is {part.name(inner)} of the {type(part.dataset).__name__}"
+
+    def signature(self) -> Any:
+        return self.fingerprint(), [part.signature() for part in self._parts]
+
+    def explain(self) -> list[str]:
+        lines = list(dict.fromkeys(line for part in self._parts for line in part.explain()))
+        if self.layout is None and all(part.layout is not None for part in self._parts):
+            lines.append("Not native: the parts differ in shape or dtype, so samples are collated one by one.")
+        return lines
+
+    def begin_epoch(self) -> None:
+        for part in self._parts:
+            part.begin_epoch()
+
+    def end_epoch(self) -> None:
+        for part in self._parts:
+            part.end_epoch()
+
+
+class SubsetReader(_Combined):
+    def __init__(self, dataset: Any, whole: Reader, chosen: Indices) -> None:
+        super().__init__(dataset, [whole])
+        size = len(whole.dataset)
+        if (outside := chosen[(chosen < -size) | (chosen >= size)]).size:
+            raise ConfigError(f"The Subset has index {outside[0]} and its dataset has {size} samples; leave it out.")
+        self._whole = whole
+        self._chosen = np.where(chosen < 0, chosen + size, chosen)
+        self._digest = digest(self._chosen)
+
+    def _locate(self, index: int) -> tuple[Reader, int]:
+        return self._whole, int(self._chosen[index])
+
+    def fill(self, run: Run) -> None:
+        self._whole.fill(run._replace(indices=self._chosen[run.indices]))
+
+    def fingerprint(self) -> str:
+        return "subset:" + digest(self._whole.fingerprint(), self._digest)
+
+
+class ConcatReader(_Combined):
+    def __init__(self, dataset: Any, parts: Sequence[Reader]) -> None:
+        super().__init__(dataset, parts)
+        self._starts = np.array([0, *dataset.cumulative_sizes], np.int64)
+
+    def _locate(self, index: int) -> tuple[Reader, int]:
+        number = int(self._starts.searchsorted(index, "right")) - 1
+        return self._parts[number], index - int(self._starts[number])
+
+    def fill(self, run: Run) -> None:
+        numbers = self._starts.searchsorted(run.indices, "right") - 1
+        for number in np.unique(numbers):
+            its = numbers == number
+            indices = run.indices[its] - self._starts[number]
+            self._parts[number].fill(run._replace(rows=run.rows[its], indices=indices, keys=run.keys[its]))
+
+    def fingerprint(self) -> str:
+        return "concat:" + digest(self._starts, *(part.fingerprint() for part in self._parts))

@@ -1,0 +1,98 @@
+"""What the readers of labelled images share: a transform, split into its native prefix and the user's rest."""
+
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from feedline.errors import warn
+from feedline.image.geometry import fixed_size
+from feedline.image.recognize import name_of, recognize
+from feedline.image.reference import to_image
+from feedline.image.renderer import Renderer, native_missing
+from feedline.image.seek_store import SeekStore
+from feedline.sources.protocol import Field, Layout, Reader
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class ImageReader(Reader):
+    """For a dataset of (image, label) with `transform` and `target_transform` attributes."""
+
+    store: SeekStore | None = None
+
+    def __init__(self, dataset: Any, channels: int, dtype: torch.dtype | None) -> None:
+        super().__init__(dataset)
+        self._channels = channels
+        self._translation = translation = recognize(dataset.transform, channels)
+        self._target_transform = dataset.target_transform
+        self._table = self._batch_table = translation.table
+        self._obstacle = translation.obstacle
+        if self._obstacle is None and self._target_transform is not None:
+            self._obstacle = "target_transform is your own code; map the labels in the training loop to run natively"
+        if self._obstacle is not None:
+            self.warning = f"Part of each sample runs as Python code, which is slower: {self._obstacle}."
+        elif self._table is not None:
+            cast = dtype is not None and self._table.is_floating_point()
+            self._batch_table = self._table.to(dtype) if cast else self._table
+            size = fixed_size(translation.geometry)
+            images = Field(None if size is None else (channels, *size), self._batch_table.dtype)
+            self.layout = Layout((images, Field((), torch.int64)))
+
+    def signature(self) -> Any:
+        return self._translation.signature(), id(self._target_transform), self.layout
+
+    def explain(self) -> list[str]:
+        known, rest = self._translation.known, [name_of(each) for each in self._translation.rest]
+        missing = native_missing()
+        lines = [f"{'Through Pillow' if missing else 'Native'}: {', '.join(known)}."] if known else []
+        if missing:
+            lines.append(f"Why Pillow: {missing}.")
+        if self._target_transform is not None:
+            rest.append("target_transform")
+        if rest:
+            lines += [f"Not native: {', '.join(rest)}.", f"Why: {self._obstacle}."]
+        return lines
+
+    def begin_epoch(self) -> None:
+        if missing := native_missing():
+            _warn_of_pillow(missing)
+
+    @cached_property
+    def _renderer(self) -> Renderer:
+        return Renderer(self._translation.geometry, _bits(self._table), self.store)
+
+    @cached_property
+    def _batch_renderer(self) -> Renderer:
+        return Renderer(self._translation.geometry, _bits(self._batch_table), self.store)
+
+    def _wrap(self, rendered: NDArray[Any]) -> Any:
+        """What the known transforms would have returned."""
+        if self._table is None:
+            return to_image(rendered.transpose(1, 2, 0))
+        tensor = torch.from_numpy(rendered.view(f"i{rendered.itemsize}")).view(self._table.dtype)
+        return tensor.as_subclass(self._translation.tensor_type)
+
+    def _finish(self, image: Any, label: int) -> tuple[Any, Any]:
+        for transform in self._translation.rest:
+            image = transform(image)
+        return image, label if self._target_transform is None else self._target_transform(label)
+
+
+def as_bits(column: NDArray[Any]) -> NDArray[Any]:
+    return column.view(np.dtype(f"u{column.itemsize}"))
+
+
+def _bits(table: torch.Tensor | None) -> NDArray[Any] | None:
+    return None if table is None else as_bits(table.view(_BITS[table.dtype.itemsize]).numpy())
+
+
+@cache
+def _warn_of_pillow(reason: str) -> None:
+    if torch.utils.data.get_worker_info() is None:
+        warn(
+            f"Feedline's native extension is not in use ({reason}), so images go through Pillow: the same pixels, "
+            "several times slower. Install Feedline where a C++17 compiler is at hand to get it."
+        )
