@@ -1,23 +1,32 @@
-"""Turns files or pixels into finished samples, written straight into the batch."""
+"""Turns files or pixels into finished samples, written straight into the batch.
 
+Whatever the extension declines takes the reference path, which gives the same pixels or says what is wrong.
+"""
+
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from feedline.errors import SampleError
 from feedline.image import recipe, reference
+from feedline.image.extension import native_missing
 from feedline.image.seek_store import SeekStore
 from feedline.keys import Keys
 
+if TYPE_CHECKING:
+    from feedline._native import Catalogue, Pipeline
+
+__all__ = ["Paths", "Renderer", "native_missing"]
+
 Indices = NDArray[np.int64]
 
-
-def native_missing() -> str | None:
-    """None when the extension is in use, else the reason why it is not."""
-    return "the extension was not built"
+_NO_PIXEL_LIMIT = 2**63
 
 
 @dataclass(frozen=True)
@@ -37,45 +46,98 @@ class Paths:
 
 
 class Renderer:
+    """Applies `geometry`, then writes `table[channel][pixel]`, or the pixel itself without a table.
+
+    Many threads may use one at the same time.
+    """
+
     def __init__(
         self, geometry: recipe.Geometry, table: NDArray[Any] | None = None, store: SeekStore | None = None
     ) -> None:
         self._geometry = geometry
-        self._table = table
+        self._table = None if table is None else np.array(table, order="C")
+        self._store = store
+        self._pipeline: Pipeline | None = None
+        if native_missing() is None:
+            from feedline import _native
+
+            with contextlib.suppress(ValueError):  # a step with absurd numbers
+                self._pipeline = _native.Pipeline(geometry, self._table)
 
     def files(
         self, paths: Paths, indices: Indices, keys: Keys, out: NDArray[Any], rows: Indices, done: NDArray[np.uint8]
     ) -> None:
-        for sample in range(len(indices)):
-            path = paths[int(indices[sample])]
-            result = self.file(path, int(keys[sample]))
-            try:
-                _place(result, out, int(rows[sample]))
-            except ValueError as error:
-                raise SampleError(f"Cannot load {path}: {error}") from error
+        """Write file `indices[k]`, drawn with `keys[k]`, to `out[rows[k]]` and then set `done[k]`, for each k in turn.
+
+        `out` is (N, C, H, W), contiguous or channels-last.
+        """
+        sample = 0
+        while sample < len(indices):
+            if self._pipeline:
+                packed, options = (paths.prefix, paths.names, paths.offsets), self._decode_options()
+                sample = self._pipeline.files(*packed, indices, keys, out, rows, done, sample, *options)
+                if sample == len(indices):
+                    break
+            path, only = paths[int(indices[sample])], slice(sample, sample + 1)
+            with _blaming(path):
+                pixels = reference.to_pixels(reference.open_rgb(path))
+                self.arrays(pixels[np.newaxis], np.zeros(1, np.int64), keys[only], out, rows[only])
             done[sample] = 1
+            sample += 1
+        if self._store:
+            self._store.tidy()
 
     def arrays(self, images: NDArray[np.uint8], indices: Indices, keys: Keys, out: NDArray[Any], rows: Indices) -> None:
-        for index, key, row in zip(indices, keys, rows, strict=True):
-            _place(self.array(images[index], int(key)), out, row)
+        """Like `files`, for (N, H, W, C) pixels."""
+        sample = 0
+        while sample < len(indices):
+            if self._pipeline:
+                sample = self._pipeline.arrays(images, indices, keys, out, rows, sample)
+                if sample == len(indices):
+                    break
+            result = self.array(images[indices[sample]], int(keys[sample]))
+            if result.shape != out.shape[1:]:
+                raise ValueError(
+                    f"the transform gives {result.shape[2]}x{result.shape[1]} pixels and the batch holds "
+                    f"{out.shape[3]}x{out.shape[2]}; end it with a Resize to a fixed (height, width) or with a crop"
+                )
+            out[rows[sample]] = result
+            sample += 1
 
     def file(self, path: str, key: int) -> NDArray[Any]:
-        try:
-            return self.array(reference.to_pixels(reference.open_rgb(path)), key)
-        except Exception as error:
-            raise SampleError(f"Cannot load {path}: {error}") from error
+        """A new (C, H, W) array: contiguous with a table, channels-last without one."""
+        with _blaming(path):
+            result = self._pipeline.file(os.fsencode(path), key, *self._decode_options()) if self._pipeline else None
+            if result is None:
+                return self.array(reference.to_pixels(reference.open_rgb(path)), key)
+        if self._store:
+            self._store.tidy()
+        return self._typed(result)
 
     def array(self, image: NDArray[np.uint8], key: int) -> NDArray[Any]:
+        """Like `file`, for (H, W, C) pixels."""
+        if self._pipeline and (result := self._pipeline.array(image, key)) is not None:
+            return self._typed(result)
         pixels = reference.to_pixels(reference.apply(self._geometry, reference.to_image(image), key))
+        planes = pixels.transpose(2, 0, 1)
         if self._table is None:
-            return pixels.copy().transpose(2, 0, 1)
-        return np.stack([self._table[channel][pixels[:, :, channel]] for channel in range(pixels.shape[2])])
+            return planes.copy(order="K")
+        if len(self._table) != len(planes):
+            raise ValueError("the image and the table must have as many channels")
+        return np.stack([values.take(plane) for values, plane in zip(self._table, planes, strict=True)])
+
+    def _typed(self, bits: NDArray[Any]) -> NDArray[Any]:
+        return bits if self._table is None else bits.view(self._table.dtype)
+
+    def _decode_options(self) -> "tuple[Catalogue | None, int]":
+        # Above its limit Pillow warns or refuses, so it must see those files.
+        limit = _NO_PIXEL_LIMIT if Image.MAX_IMAGE_PIXELS is None else Image.MAX_IMAGE_PIXELS
+        return self._store.catalogue() if self._store else None, int(min(max(limit, 0), _NO_PIXEL_LIMIT))
 
 
-def _place(result: NDArray[Any], out: NDArray[Any], row: int) -> None:
-    if result.shape != out.shape[1:]:
-        raise ValueError(
-            f"it gives {result.shape[2]}x{result.shape[1]} pixels and the batch holds {out.shape[3]}x{out.shape[2]}; "
-            "add a Resize to a fixed (height, width) or a crop to the transform"
-        )
-    out[row] = result
+@contextlib.contextmanager
+def _blaming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise SampleError(f"Cannot load {path}: {str(error) or type(error).__name__}") from error

@@ -1,19 +1,166 @@
 """Keeps the seek indexes of one data set's JPEGs, for later epochs, later runs and other ranks."""
 
+import atexit
+import contextlib
+import os
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from feedline.cache import cache_directory, cache_limit
+from feedline.errors import ConfigError
+from feedline.image.extension import native_missing
+from feedline.image.seek_packs import PackFolder, remove
+
+if TYPE_CHECKING:
+    from feedline._native import Catalogue
+
+_PUBLISH_AT_BYTES = 4 * 2**20
+_PACK_HEADER_BYTES = 24
+_SECONDS_BETWEEN_REFRESHES = 2.0
+_SECONDS_BETWEEN_RETRIES = 60.0
+_SECONDS_TO_WAIT_AT_EXIT = 5.0
+
+# A forked child gets stores of its own. The parent's stay here untouched, since a thread may have been inside one.
+_stores: dict[tuple[int, str, str, bool], "SeekStore"] = {}
+
 
 class SeekStore:
-    hits = 0
-    misses = 0
+    """Whatever goes wrong here costs speed and nothing else, so no method raises."""
+
+    def __init__(self, cache: str, namespace: str) -> None:
+        self._catalogue: Catalogue | None = None
+        if native_missing() is None:
+            from feedline import _native
+
+            self._catalogue = _native.Catalogue()
+        self._process = os.getpid()
+        self._folder = PackFolder(cache, namespace)
+        self._forbidden = "the cache is inside the data folder" if _is_inside(cache, namespace) else None
+        self._obstacle = self._forbidden
+        self._lock = threading.Lock()
+        self._seen: set[str] = set()
+        self._misses_at_refresh = 0
+        self._refresh_after = 0.0
+        self._retry_after = 0.0
 
     @staticmethod
     def of(namespace: str) -> "SeekStore":
-        return SeekStore()
+        """This process's store for `namespace` in the current cache directory."""
+        try:
+            cache = cache_directory()
+        except OSError:  # a relative path, from a working directory that is gone
+            cache = os.devnull
+        key = (os.getpid(), cache, namespace, native_missing() is None)
+        return _stores.get(key) or _stores.setdefault(key, SeekStore(cache, namespace))
+
+    @property
+    def hits(self) -> int:
+        """Decodes in this process that found their file's index."""
+        return self._catalogue.hits if self._catalogue else 0
+
+    @property
+    def misses(self) -> int:
+        """Decodes in this process that had to build it."""
+        return self._catalogue.misses if self._catalogue else 0
 
     def refresh(self) -> None:
         """Pick up packs that other ranks or runs published."""
+        if catalogue := self._own_catalogue():
+            with self._lock:
+                self._load_new_packs(catalogue)
 
-    def flush(self) -> None:
-        """Publish what is pending."""
+    def flush(self, timeout: float = -1) -> None:
+        """Publish what is pending, unless another thread keeps the store busy for `timeout` seconds."""
+        catalogue = self._own_catalogue()
+        if catalogue and catalogue.pending_bytes and self._lock.acquire(timeout=timeout):
+            try:
+                self._publish(catalogue)
+            finally:
+                self._lock.release()
 
     def describe(self) -> str:
-        return "no seek index: the native extension is not in use"
+        catalogue = self._own_catalogue()
+        if catalogue is None:
+            return "not kept without the native extension"
+        self.catalogue()
+        text = f"{catalogue.published_count:,} entries in {self._folder.path}"
+        if catalogue.pending_bytes:
+            text += f", {catalogue.pending_count:,} in memory"
+        return f"{text}; not recording: {self._obstacle}" if self._obstacle else text
+
+    def catalogue(self) -> "Catalogue | None":
+        """What the decoder reads from and records into. The first call loads the packs."""
+        if not self._refresh_after:
+            self.refresh()
+        return self._own_catalogue()
+
+    def tidy(self) -> None:
+        """After some decoding: publish or refresh if that is due, and never wait for another thread."""
+        catalogue = self._own_catalogue()
+        if catalogue is None or catalogue.misses == self._misses_at_refresh:
+            return
+        now = time.monotonic()
+        if catalogue.pending_bytes >= _PUBLISH_AT_BYTES and now >= self._retry_after:
+            self.flush(timeout=0)
+        elif now >= self._refresh_after and self._lock.acquire(blocking=False):
+            try:
+                self._load_new_packs(catalogue)
+            finally:
+                self._lock.release()
+
+    def _own_catalogue(self) -> "Catalogue | None":
+        return self._catalogue if self._process == os.getpid() else None
+
+    def _load_new_packs(self, catalogue: "Catalogue") -> None:
+        from feedline._native import PackState
+
+        started = time.monotonic()
+        self._misses_at_refresh = catalogue.misses
+        for path in self._folder.packs():
+            if path in self._seen:
+                continue
+            state = catalogue.add_pack(os.fsencode(path))
+            if state is not PackState.UNREADABLE:
+                self._seen.add(path)
+            if state is PackState.DAMAGED and not self._forbidden:
+                remove(path)
+        if not self._forbidden:
+            self._folder.mark_used()
+        # On a slow file system, look less often.
+        now = time.monotonic()
+        self._refresh_after = now + max(_SECONDS_BETWEEN_REFRESHES, 20 * (now - started))
+
+    def _publish(self, catalogue: "Catalogue") -> None:
+        self._load_new_packs(catalogue)  # drops what another process has published meanwhile
+        try:
+            self._obstacle = self._forbidden or self._write_pack(catalogue)
+        except (OSError, ConfigError) as error:
+            self._obstacle = str(error)
+        self._load_new_packs(catalogue)
+        self._retry_after = time.monotonic() + _SECONDS_BETWEEN_RETRIES if self._obstacle else 0.0
+
+    def _write_pack(self, catalogue: "Catalogue") -> str | None:
+        """Returns the obstacle, if not all of the pending entries could be written."""
+        if not catalogue.pending_bytes:
+            return None
+        limit, wanted = cache_limit(), _PACK_HEADER_BYTES + catalogue.pending_bytes
+        room = self._folder.make_room(wanted, limit)
+        pack = catalogue.pack_pending(room)
+        if pack and self._folder.publish(pack, limit) and room >= wanted:
+            return None
+        return f"the disk is nearly full, or the cache has reached FEEDLINE_CACHE_BYTES={limit}"
+
+
+def _is_inside(cache: str, namespace: str) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isabs(namespace):
+            data = os.path.realpath(namespace)
+            return os.path.commonpath([data, os.path.realpath(cache)]) == data
+    return False
+
+
+@atexit.register
+def _flush_all() -> None:
+    for store in list(_stores.values()):
+        store.flush(_SECONDS_TO_WAIT_AT_EXIT)

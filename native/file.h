@@ -1,0 +1,53 @@
+// Reads regular files, and never waits on anything else.
+#pragma once
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace feedline {
+
+class File {
+public:
+    explicit File(const std::string& path) {
+        if (path.find('\0') != std::string::npos) return;
+        descriptor_ = ::open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC | O_NOCTTY);
+        struct stat status;
+        is_regular_ = descriptor_ >= 0 && ::fstat(descriptor_, &status) == 0 && S_ISREG(status.st_mode);
+        if (is_regular_) size_ = status.st_size;
+    }
+    File(const File&) = delete;
+    File& operator=(const File&) = delete;
+    ~File() {
+        if (descriptor_ >= 0) ::close(descriptor_);
+    }
+
+    bool is_regular() const { return is_regular_; }
+    // Zero for anything but a readable, regular file.
+    size_t size() const { return size_; }
+
+    // False unless all `count` bytes arrive.
+    bool read(size_t offset, size_t count, void* target) const {
+        if (offset > size_ || count > size_ - offset) return false;
+        for (size_t filled = 0; filled < count;) {
+            const ssize_t got =
+                ::pread(descriptor_, static_cast<uint8_t*>(target) + filled, count - filled, offset + filled);
+            if (got < 0 && errno == EINTR) continue;
+            if (got <= 0) return false;
+            filled += got;
+        }
+        return true;
+    }
+
+private:
+    int descriptor_ = -1;
+    bool is_regular_ = false;
+    size_t size_ = 0;
+};
+
+}  // namespace feedline

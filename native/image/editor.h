@@ -1,0 +1,42 @@
+// Applies a plan's edits, computing at each stage only the pixels that the result depends on.
+#pragma once
+
+#include "image/resize.h"
+
+namespace feedline {
+
+// One for each thread, reused from image to image.
+class Editor {
+public:
+    // Draws the edits for an image. False if the geometry does not suit it.
+    bool plan(const Geometry& geometry, Size size, uint64_t key);
+
+    Box source_box() const { return boxes_.front(); }
+    Size result_size() const { return plan_.sizes.back(); }
+
+    // `source` holds source_box(). The result is valid until the next call, and may have one plane for all `channels`.
+    Planes apply(Source& source, int channels);
+
+private:
+    Plan plan_;
+    std::vector<Box> boxes_;  // what is needed of each of the plan's sizes
+    Resizer resizer_;
+    std::array<Buffer<uint8_t>, 2> buffers_;
+};
+
+// A box of pixels whose channels are interleaved, as NumPy and Pillow keep them.
+class InterleavedSource final : public Source {
+public:
+    InterleavedSource(const uint8_t* pixels, int width, int channels, Box box)
+        : pixels_(pixels), width_(width), channels_(channels), box_(box) {}
+
+    int channels() const override { return channels_; }
+    Planes rows(Span span, Buffer<uint8_t>& buffer) override;
+
+private:
+    const uint8_t* pixels_;
+    int width_, channels_;
+    Box box_;
+};
+
+}  // namespace feedline

@@ -1,0 +1,77 @@
+// Turns a recipe's steps into exact edits for one image. This is geometry.py, operation for operation.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "image/planes.h"
+
+namespace feedline {
+
+enum class Filter { kBilinear, kBicubic };
+enum class PadMode { kConstant, kEdge, kReflect, kSymmetric };
+
+// No side may be longer, in a step or in an image. Up to here Pillow's single-precision sizes are exact.
+constexpr int kLongestSide = 1 << 24;
+
+struct Crop {
+    Box box;
+};
+
+struct Pad {
+    int left, top, right, bottom;
+    PadMode mode = PadMode::kConstant;
+    std::array<uint8_t, 3> fill{};
+};
+
+struct Mirror {
+    bool vertical;
+};
+
+struct Resize {
+    Size size;
+    Filter filter;
+};
+
+struct ResizeKeepingAspect {
+    int shortest, longest;
+    Filter filter;
+};
+
+struct CenterCrop {
+    Size size;
+};
+
+struct RandomCrop {
+    Size size;
+    Pad pad;
+    bool pad_if_needed;
+    uint64_t stream;
+};
+
+struct RandomResizedCrop {
+    Resize resize;
+    std::array<double, 2> scale, ratio;
+    uint64_t stream;
+};
+
+struct RandomFlip {
+    bool vertical;
+    double probability;
+    uint64_t stream;
+};
+
+using Step = std::variant<Resize, ResizeKeepingAspect, CenterCrop, RandomCrop, RandomResizedCrop, RandomFlip>;
+using Geometry = std::vector<Step>;
+using Edit = std::variant<Crop, Pad, Mirror, Resize>;
+
+// The edits for one image. Edit i takes an image of sizes[i] to one of sizes[i + 1].
+struct Plan {
+    std::vector<Edit> edits;
+    std::vector<Size> sizes;
+};
+
+// False where geometry.py raises, and where a side would pass kLongestSide.
+bool resolve(const Geometry& geometry, Size size, uint64_t key, Plan& plan);
+
+}  // namespace feedline

@@ -1,0 +1,42 @@
+// The weights of an antialiased resize along one axis, rounded as Pillow rounds them.
+#pragma once
+
+#include <vector>
+
+#include "image/geometry.h"
+
+namespace feedline {
+
+constexpr int kWeightBits = 22;
+
+// A resize along one axis, of which only the outputs in `wanted` are computed.
+struct Axis {
+    int from, to;
+    Filter filter;
+    Span wanted;
+
+    bool changes() const { return from != to; }
+    // The inputs that the wanted outputs depend on.
+    Span support() const;
+};
+
+class Taps {
+public:
+    void compute(const Axis& axis);
+
+    int outputs() const { return inputs_.size(); }
+    // Counted from the start of the support. No output's inputs start before an earlier one's.
+    Span inputs(int output) const { return inputs_[output]; }
+    // The largest number of inputs, rounded up to an even one.
+    int width() const { return width_; }
+    // One for each input, then zeros up to width().
+    const int32_t* weights(int output) const { return &weights_[size_t(output) * width_]; }
+
+private:
+    std::vector<Span> inputs_;
+    std::vector<int32_t> weights_;
+    std::vector<double> exact_;
+    int width_ = 0;
+};
+
+}  // namespace feedline

@@ -1,0 +1,244 @@
+// feedline._native: checks every argument, then works without the GIL. _native.pyi describes the calls.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+
+#include <stdexcept>
+
+#include "image/output.h"
+#include "python/gil.h"
+#include "python/recipe.h"
+#include "workspace.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace feedline {
+namespace {
+
+template <class T, int Dimensions = 1>
+using Input = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using TableArray = nb::ndarray<nb::ro, nb::shape<-1, 256>, nb::c_contig, nb::device::cpu>;
+using BatchArray = nb::ndarray<nb::ndim<4>, nb::device::cpu>;
+using Flags = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+constexpr size_t kLargestCachedBatch = 8 << 20;
+
+void require(bool condition, const char* rule) {
+    if (!condition) throw std::invalid_argument(rule);
+}
+
+size_t checked_index(int64_t index, size_t count) {
+    if (index < 0 || size_t(index) >= count) throw std::out_of_range("an index or a row is out of range");
+    return index;
+}
+
+std::string to_string(const nb::bytes& bytes) {
+    return {bytes.c_str(), bytes.size()};
+}
+
+class Batch {
+public:
+    Batch(const BatchArray& array, const Table& table, int channels)
+        : table_(table),
+          data_(static_cast<uint8_t*>(array.data())),
+          rows_(array.shape(0)),
+          height_(array.shape(2)),
+          width_(array.shape(3)),
+          row_bytes_(array.stride(0) * ptrdiff_t(table.item_size)),
+          channels_(channels),
+          channels_last_(!has_strides(array, {height_ * width_, width_, 1})),
+          bypass_cache_(array.nbytes() > kLargestCachedBatch) {
+        require(array.shape(1) == size_t(channels) && table.suits(channels),
+                "the image, the table and the batch must have as many channels");
+        require(array.itemsize() == table.item_size, "the batch must have the table's dtype");
+        require(reinterpret_cast<uintptr_t>(data_) % table.item_size == 0, "the batch must be aligned");
+        require(!channels_last_ || has_strides(array, {1, width_ * channels, channels}),
+                "the batch must be contiguous or channels-last");
+    }
+
+    // False if there is no image, or it has another size.
+    bool write(const std::optional<Planes>& image, int64_t row) const {
+        if (!image || image->width != width_ || image->height != height_) return false;
+        const ptrdiff_t index = checked_index(row, rows_);
+        write_sample(*image, table_, {data_ + index * row_bytes_, channels_, channels_last_, bypass_cache_});
+        return true;
+    }
+
+private:
+    static bool has_strides(const BatchArray& array, std::array<int64_t, 3> strides) {
+        for (size_t axis = 1; axis < 4; ++axis) {
+            if (array.size() != 0 && array.shape(axis) > 1 && array.stride(axis) != strides[axis - 1]) return false;
+        }
+        return true;
+    }
+
+    const Table& table_;
+    uint8_t* const data_;
+    const size_t rows_;
+    const int64_t height_, width_;
+    const ptrdiff_t row_bytes_;
+    const int channels_;
+    const bool channels_last_, bypass_cache_;
+};
+
+// Images of one size, with their channels interleaved.
+struct Images {
+    const uint8_t* data;
+    Size size;
+    int channels;
+
+    template <class Array>
+    explicit Images(const Array& array) : data(array.data()) {
+        const size_t last = array.ndim() - 1;
+        const size_t height = array.shape(last - 2), width = array.shape(last - 1), depth = array.shape(last);
+        require(depth == 1 || depth == 3, "an image must have 1 or 3 channels");
+        require(std::min(width, height) >= 1 && std::max(width, height) <= kLongestSide,
+                "an image's sides must be from 1 to 2**24 pixels");
+        size = {int(width), int(height)};
+        channels = depth;
+    }
+
+    std::optional<Planes> render(size_t index, const Geometry& geometry, uint64_t key) const {
+        const uint8_t* const pixels = data + index * size.width * size.height * channels;
+        return Workspace::of_this_thread().from_pixels(pixels, size, channels, geometry, key);
+    }
+};
+
+class Pipeline {
+public:
+    Pipeline(nb::handle geometry, const std::optional<TableArray>& table) : geometry_(read_geometry(geometry)) {
+        if (!table) return;
+        const auto* const bytes = static_cast<const uint8_t*>(table->data());
+        table_ = {{bytes, bytes + table->nbytes()}, table->itemsize()};
+        require(table_.item_size <= 8 && table->shape(0) > 0, "a table must have rows, and items of 8 bytes at most");
+    }
+
+    size_t files(const nb::bytes& prefix, const nb::bytes& names, const Input<int64_t>& offsets,
+                 const Input<int64_t>& indices, const Input<uint64_t>& keys, const BatchArray& out,
+                 const Input<int64_t>& rows, const Flags& done, size_t start, seek::Catalogue* catalogue,
+                 uint64_t most_pixels) const {
+        const size_t count = indices.size();
+        require(keys.size() == count && rows.size() == count && done.size() == count,
+                "each sample needs a key, a row and a flag");
+        require(offsets.size() > 0, "offsets must not be empty");
+        const Batch batch(out, table_, 3);
+        const std::string folder = to_string(prefix);
+        const std::string_view all_names(names.c_str(), names.size());
+        return without_gil([&] {
+            std::string path;
+            for (size_t sample = start; sample < count; ++sample) {
+                const int64_t* const name = offsets.data() + checked_index(indices(sample), offsets.size() - 1);
+                path.assign(folder).append(all_names.substr(name[0], size_t(name[1]) - size_t(name[0])));
+                if (!batch.write(render(path, keys(sample), {catalogue, most_pixels}), rows(sample))) return sample;
+                __atomic_store_n(done.data() + sample, 1, __ATOMIC_RELEASE);
+            }
+            return count;
+        });
+    }
+
+    size_t arrays(const Input<uint8_t, 4>& array, const Input<int64_t>& indices, const Input<uint64_t>& keys,
+                  const BatchArray& out, const Input<int64_t>& rows, size_t start) const {
+        const size_t count = indices.size();
+        require(keys.size() == count && rows.size() == count, "each sample needs a key and a row");
+        const Images images(array);
+        const Batch batch(out, table_, images.channels);
+        return without_gil([&] {
+            for (size_t sample = start; sample < count; ++sample) {
+                const size_t index = checked_index(indices(sample), array.shape(0));
+                if (!batch.write(images.render(index, geometry_, keys(sample)), rows(sample))) return sample;
+            }
+            return count;
+        });
+    }
+
+    nb::object file(const nb::bytes& name, uint64_t key, seek::Catalogue* catalogue, uint64_t most_pixels) const {
+        const std::string path = to_string(name);
+        return new_sample(3, [&] { return render(path, key, {catalogue, most_pixels}); });
+    }
+
+    nb::object array(const Input<uint8_t, 3>& array, uint64_t key) const {
+        const Images images(array);
+        return new_sample(images.channels, [&] { return images.render(0, geometry_, key); });
+    }
+
+private:
+    std::optional<Planes> render(const std::string& path, uint64_t key, DecodeOptions options) const {
+        try {
+            Workspace& workspace = Workspace::of_this_thread();
+            const std::optional<Bytes> bytes = workspace.read(path);
+            return bytes ? workspace.from_jpeg(*bytes, geometry_, key, options) : std::nullopt;
+        } catch (const std::bad_alloc&) {
+            return {};  // the caller's second attempt names the file
+        }
+    }
+
+    template <class Render>
+    nb::object new_sample(int channels, Render render) const {
+        require(table_.suits(channels), "the image and the table must have as many channels");
+        const bool channels_last = table_.bytes.empty();
+        std::unique_ptr<uint8_t[]> memory;
+        const std::optional<Planes> image = without_gil([&] {
+            const std::optional<Planes> planes = render();
+            if (planes) {
+                memory.reset(new uint8_t[table_.item_size * channels * planes->width * planes->height]);
+                write_sample(*planes, table_, {memory.get(), channels, channels_last, false});
+            }
+            return planes;
+        });
+        if (!image) return nb::none();
+        const int64_t width = image->width, height = image->height;
+        const size_t shape[] = {size_t(channels), size_t(height), size_t(width)};
+        const int64_t planar[] = {height * width, width, 1}, interleaved[] = {1, width * channels, channels};
+        const nb::capsule owner(memory.get(), [](void* data) noexcept { delete[] static_cast<uint8_t*>(data); });
+        const nb::dlpack::dtype dtype{uint8_t(nb::dlpack::dtype_code::UInt), uint8_t(8 * table_.item_size), 1};
+        return nb::cast(
+            nb::ndarray<nb::numpy>(memory.release(), 3, shape, owner, channels_last ? interleaved : planar, dtype));
+    }
+
+    Geometry geometry_;
+    Table table_;
+};
+
+void bind_catalogue(nb::module_& module) {
+    using seek::Catalogue;
+    nb::enum_<Catalogue::PackState>(module, "PackState")
+        .value("LOADED", Catalogue::PackState::kLoaded)
+        .value("UNREADABLE", Catalogue::PackState::kUnreadable)
+        .value("DAMAGED", Catalogue::PackState::kDamaged);
+    nb::class_<Catalogue>(module, "Catalogue")
+        .def(nb::init<>())
+        .def("add_pack",
+             [](Catalogue& self, const nb::bytes& name) {
+                 return without_gil([&self, path = to_string(name)] { return self.add_pack(path); });
+             })
+        .def("pack_pending",
+             [](Catalogue& self, size_t largest) {
+                 const std::vector<uint8_t> pack = without_gil([&] { return self.pack_pending(largest); });
+                 return nb::bytes(reinterpret_cast<const char*>(pack.data()), pack.size());
+             })
+        .def_prop_ro("published_count", &Catalogue::published_count)
+        .def_prop_ro("pending_count", &Catalogue::pending_count)
+        .def_prop_ro("pending_bytes", &Catalogue::pending_bytes)
+        .def_prop_ro("hits", [](const Catalogue& self) { return self.hits.load(); })
+        .def_prop_ro("misses", [](const Catalogue& self) { return self.misses.load(); });
+}
+
+}  // namespace
+}  // namespace feedline
+
+NB_MODULE(_native, module) {
+    using namespace feedline;
+    // Daemon threads may still hold these objects at exit.
+    nb::set_leak_warnings(false);
+    bind_catalogue(module);
+    // What is written to must never be converted: that would fill a copy.
+    nb::class_<Pipeline>(module, "Pipeline")
+        .def(nb::init<nb::handle, const std::optional<TableArray>&>(), "geometry"_a, "table"_a.none())
+        .def("files", &Pipeline::files, "prefix"_a, "names"_a, "offsets"_a, "indices"_a, "keys"_a, "out"_a.noconvert(),
+             "rows"_a, "done"_a.noconvert(), "start"_a, "catalogue"_a.none(), "most_pixels"_a)
+        .def("arrays", &Pipeline::arrays, "images"_a, "indices"_a, "keys"_a, "out"_a.noconvert(), "rows"_a, "start"_a)
+        .def("file", &Pipeline::file, "path"_a, "key"_a, "catalogue"_a.none(), "most_pixels"_a)
+        .def("array", &Pipeline::array, "image"_a, "key"_a);
+    module.def("set_vectorised", [](bool wanted) { return avx2_enabled = wanted && has_avx2(); });
+}

@@ -1,0 +1,87 @@
+#include "python/recipe.h"
+
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/string.h>
+
+#include <stdexcept>
+
+namespace nb = nanobind;
+
+namespace feedline {
+namespace {
+
+template <class T>
+T field(nb::handle step, const char* name) {
+    T value;
+    if (!nb::try_cast(step.attr(name), value))
+        throw std::invalid_argument(std::string("a step has an unusable ") + name);
+    return value;
+}
+
+int checked_length(int value) {
+    if (value < 0 || value > kLongestSide) throw std::invalid_argument("a step has a length that is out of range");
+    return value;
+}
+
+int length(nb::handle step, const char* name) {
+    return checked_length(field<int>(step, name));
+}
+
+Size size(nb::handle step) {
+    return {length(step, "width"), length(step, "height")};
+}
+
+// `words` are in the order of the enumeration.
+template <class Enum>
+Enum choice(nb::handle step, const char* name, std::initializer_list<std::string_view> words) {
+    const auto found = std::find(words.begin(), words.end(), field<std::string>(step, name));
+    if (found == words.end()) throw std::invalid_argument(std::string("a step has an unknown ") + name);
+    return Enum(found - words.begin());
+}
+
+Filter filter(nb::handle step) {
+    return choice<Filter>(step, "filter", {"bilinear", "bicubic"});
+}
+
+Pad pad(nb::handle step) {
+    const auto sides = field<std::array<int, 4>>(step, "padding");
+    return {checked_length(sides[0]),
+            checked_length(sides[1]),
+            checked_length(sides[2]),
+            checked_length(sides[3]),
+            choice<PadMode>(step, "mode", {"constant", "edge", "reflect", "symmetric"}),
+            field<std::array<uint8_t, 3>>(step, "fill")};
+}
+
+Step read_step(nb::handle step) {
+    using Range = std::array<double, 2>;
+    const auto kind = field<std::string>(step.type(), "__name__");
+    if (kind == "Resize") return Resize{size(step), filter(step)};
+    if (kind == "ResizeKeepingAspect")
+        return ResizeKeepingAspect{length(step, "short"), length(step, "longest"), filter(step)};
+    if (kind == "CenterCrop") return CenterCrop{size(step)};
+    if (kind == "RandomCrop") {
+        return RandomCrop{size(step), pad(step), field<bool>(step, "pad_if_needed"), field<uint64_t>(step, "stream")};
+    }
+    if (kind == "RandomResizedCrop") {
+        return RandomResizedCrop{{size(step), filter(step)},
+                                 field<Range>(step, "scale"),
+                                 field<Range>(step, "ratio"),
+                                 field<uint64_t>(step, "stream")};
+    }
+    if (kind == "RandomFlip") {
+        return RandomFlip{field<bool>(step, "vertical"), field<double>(step, "probability"),
+                          field<uint64_t>(step, "stream")};
+    }
+    throw nb::type_error((kind + " is not a step of a recipe").c_str());
+}
+
+}  // namespace
+
+Geometry read_geometry(nb::handle steps) {
+    Geometry geometry;
+    for (nb::handle step : steps) geometry.push_back(read_step(step));
+    return geometry;
+}
+
+}  // namespace feedline

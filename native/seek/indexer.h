@@ -1,0 +1,23 @@
+// Gets a file's seek index: from the catalogue if a sound one is there, else by walking the file and recording it.
+//
+// An entry is a checksum, then the bit position and three predictors of every n-th MCU. The file's own header and
+// length give n, and so the entry's size: nothing in an entry is trusted to size or to index anything.
+#pragma once
+
+#include "jpeg/decoder.h"
+#include "seek/catalogue.h"
+
+namespace feedline::seek {
+
+// One for each thread, reused from file to file.
+class Indexer {
+public:
+    // `decoder` has read the scan of `file`; `catalogue` may be null. False if the scan is not sound.
+    bool find(Bytes file, jpeg::Decoder& decoder, Catalogue* catalogue, jpeg::SeekIndex& index);
+
+private:
+    Buffer<uint8_t> entry_;
+    Buffer<jpeg::SeekPoint> points_;
+};
+
+}  // namespace feedline::seek

@@ -1,0 +1,45 @@
+#include "workspace.h"
+
+#include "file.h"
+
+namespace feedline {
+namespace {
+
+// A larger file is worth a second system call to see that it is a JPEG before it is read.
+constexpr size_t kLargestReadUnseen = 1 << 20;
+
+}  // namespace
+
+Workspace& Workspace::of_this_thread() {
+    thread_local const auto workspace = std::make_unique<Workspace>();
+    return *workspace;
+}
+
+std::optional<Bytes> Workspace::read(const std::string& path) {
+    const File file(path);
+    if (file.size() == 0 || file.size() > jpeg::kLargestFile) return {};
+    if (uint8_t start[2]; file.size() > kLargestReadUnseen) {
+        if (!file.read(0, sizeof start, start) || !jpeg::has_signature({start, sizeof start})) return {};
+    }
+    if (!file.read(0, file.size(), file_.reserve(file.size()))) return {};
+    return Bytes{file_.data(), file.size()};
+}
+
+std::optional<Planes> Workspace::from_jpeg(Bytes file, const Geometry& geometry, uint64_t key, DecodeOptions options) {
+    if (!decoder_.open(file)) return {};
+    const Size size = decoder_.frame().size;
+    if (uint64_t(size.width) * size.height > options.most_pixels || !editor_.plan(geometry, size, key)) return {};
+    jpeg::SeekIndex index;
+    if (!decoder_.read_scan() || !indexer_.find(file, decoder_, options.catalogue, index)) return {};
+    if (!decoder_.decode(index, editor_.source_box())) return {};
+    return editor_.apply(decoder_, 3);
+}
+
+std::optional<Planes> Workspace::from_pixels(const uint8_t* pixels, Size size, int channels, const Geometry& geometry,
+                                             uint64_t key) {
+    if (!editor_.plan(geometry, size, key)) return {};
+    InterleavedSource source(pixels, size.width, channels, editor_.source_box());
+    return editor_.apply(source, channels);
+}
+
+}  // namespace feedline

@@ -1,0 +1,35 @@
+// Takes one sample from a file, from bytes or from pixels to its edited planes.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "image/editor.h"
+#include "jpeg/decoder.h"
+#include "seek/indexer.h"
+
+namespace feedline {
+
+struct DecodeOptions {
+    seek::Catalogue* catalogue;  // may be null
+    uint64_t most_pixels;
+};
+
+// A thread's scratch memory. Each result is valid until the next call; none means that the sample is declined.
+class Workspace {
+public:
+    static Workspace& of_this_thread();
+
+    std::optional<Bytes> read(const std::string& path);
+    std::optional<Planes> from_jpeg(Bytes file, const Geometry& geometry, uint64_t key, DecodeOptions options);
+    std::optional<Planes> from_pixels(const uint8_t* pixels, Size size, int channels, const Geometry& geometry,
+                                      uint64_t key);
+
+private:
+    Buffer<uint8_t> file_;
+    jpeg::Decoder decoder_;
+    seek::Indexer indexer_;
+    Editor editor_;
+};
+
+}  // namespace feedline
