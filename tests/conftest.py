@@ -25,3 +25,11 @@ def real_data():
     if not path.is_dir():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no real test files at {path}; set FEEDLINE_TEST_DATA")
     return path
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """29 JPEGs of several sizes. Shared, so never to be changed."""
+    from support import write_folder  # imports torch, which the native tests do without
+
+    return write_folder(tmp_path_factory.mktemp("folder"), 29)

@@ -56,6 +56,8 @@ def _random_crop(transform: Any, channels: int, stream: int) -> recipe.Step:
     if isinstance(transform, v2.RandomCrop):
         top, right = (right, top) if len(padding) == 4 else (top, right)  # v2 keeps left, right, top, bottom
         fill = transform._fill["others"] if list(transform._fill) == ["others"] else transform._fill
+    if isinstance(fill, Sequence):  # v2 keeps these as floats
+        fill = [int(part) if isinstance(part, float) and part.is_integer() else part for part in fill]
     colour = _whole_numbers("fill", 0 if fill is None else fill, (1, channels), 0, 255)
     mode = transform.padding_mode
     if mode not in get_args(recipe.PadMode):

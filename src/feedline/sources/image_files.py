@@ -40,9 +40,10 @@ class ImageFileReader(ImageReader):
 
     def fill(self, run: Run) -> None:
         images, labels = run.columns
-        done = np.zeros(len(run.rows), np.uint8)
-        run.watch.current = lambda: self.name(int(run.indices[done.argmin()]))
-        self._batch_renderer.files(self._listing.paths, run.indices, run.keys, as_bits(images), run.rows, done)
+        indices, done = run.indices, np.zeros(len(run.rows), np.uint8)
+        # Not through `run`: that cycle would keep the batch's memory from being used again.
+        run.watch.current = lambda: self.name(int(indices[done.argmin()]))
+        self._batch_renderer.files(self._listing.paths, indices, run.keys, as_bits(images), run.rows, done)
         labels[run.rows] = self._listing.labels[run.indices]
 
     def shape_of(self, index: int, key: int) -> tuple[int, ...]:
