@@ -1,1 +1,38 @@
-"""The command line."""
+"""The command line: a module a command. Each imports torch only when it runs, so that `--help` is instant."""
+
+import warnings
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from feedline.cli import terminal
+from feedline.cli.demo import demo
+from feedline.errors import FeedlineError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(demo)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        terminal.say(f"feedline {metadata.version('feedline')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """A fast, exactly resumable data loader for distributed PyTorch training."""
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: terminal.complain("Warning", message)
+    try:
+        app(prog_name="feedline")
+    except FeedlineError as error:
+        terminal.complain("Error", error)
+        raise SystemExit(1) from None
