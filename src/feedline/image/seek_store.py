@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import multiprocessing.util
 import os
 import threading
 import time
@@ -52,7 +53,11 @@ class SeekStore:
         except OSError:  # a relative path, from a working directory that is gone
             cache = os.devnull
         key = (os.getpid(), cache, namespace, native_missing() is None)
-        return _stores.get(key) or _stores.setdefault(key, SeekStore(cache, namespace))
+        if key not in _stores:
+            _stores.setdefault(key, SeekStore(cache, namespace))
+            # A forked worker process runs these when it ends, but not atexit's.
+            multiprocessing.util.Finalize(None, _flush_all, exitpriority=0)
+        return _stores[key]
 
     @property
     def hits(self) -> int:
