@@ -4,46 +4,51 @@ WERROR ?= OFF
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
-DEPENDENCIES := $(VENV)/.dependencies
+ENVIRONMENT := $(VENV)/.finished
 UNFINISHED := $(VENV)/.unfinished
-INSTALLED := $(VENV)/.installed-werror-$(WERROR)
+BUILD := build/extension
+EXTENSION := $(BUILD)/.built-werror-$(WERROR)
 CPP_FILES := $(shell find native -name '*.cpp' -o -name '*.h')
 
 .PHONY: install demo test lint format
 
-install: $(INSTALLED)
+install: $(EXTENSION)
 
-demo: $(INSTALLED)
+demo: $(EXTENSION)
 	$(BIN)/feedline demo
 
 # A file stays on one worker, so that its fixtures are built once.
-test: $(INSTALLED)
+test: $(EXTENSION)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-lint: $(DEPENDENCIES)
+lint: $(ENVIRONMENT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 
-format: $(DEPENDENCIES)
+format: $(ENVIRONMENT)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CPP_FILES)
+	@$(BIN)/clang-format -i $(CPP_FILES)
 
 # pip takes a half-written package for an installed one, so an unfinished environment is started again.
-$(DEPENDENCIES): pyproject.toml
+# Editable by a plain .pth file: the import hook of `pip install -e` would hide the build that .ci/sanitize tests.
+$(ENVIRONMENT): pyproject.toml
 	if [ -e $(UNFINISHED) ] || [ ! -x $(BIN)/pip ]; then $(PYTHON) -m venv --clear $(VENV); fi
 	touch $(UNFINISHED)
-	$(PIP) install --quiet 'pip>=26.2'
+	$(PIP) install --quiet 'pip>=25.1'
 	$(PIP) install --group dev
-	$(PIP) install --no-build-isolation --only-deps .
+	$(PIP) install --no-build-isolation . -C wheel.cmake=false -C wheel.exclude=feedline/
+	echo "$(CURDIR)/src" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/feedline.pth"
 	mv $(UNFINISHED) $@
 	touch $@
 
-# Only what changed under native/ is compiled again. Python files are used where they lie.
-$(INSTALLED): $(DEPENDENCIES) CMakeLists.txt $(shell find native)
-	rm -f $(VENV)/.installed-*
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --no-deps --no-build-isolation --editable . \
-		--config-settings build-dir=build/editable --config-settings cmake.define.FEEDLINE_WERROR=$(WERROR)
-	touch $@
+# Built into src/feedline. If that gave nothing (no compiler), the next make tries again.
+$(EXTENSION): $(ENVIRONMENT) CMakeLists.txt $(CPP_FILES)
+	rm -f $(BUILD)/.built-* src/feedline/_native*.so
+	$(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DFEEDLINE_WERROR=$(WERROR) \
+		-DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+	$(BIN)/cmake --build $(BUILD)
+	$(BIN)/cmake --install $(BUILD) --prefix "$(CURDIR)/src"
+	if [ -e src/feedline/_native*.so ]; then touch $@; else rm -r $(BUILD); fi
