@@ -45,8 +45,8 @@ struct Planes {
     Planes upside_down() const { return {row(0, height - 1), channels, width, height, -row_stride, channel_stride}; }
 };
 
-inline uint8_t clamp_to_byte(int value) {
-    return static_cast<uint8_t>(std::min(std::max(value, 0), 255));
+inline uint8_t clamp_to_byte(int16_t value) {
+    return static_cast<uint8_t>(std::min<int16_t>(std::max<int16_t>(value, 0), 255));
 }
 
 // The wanted box of an image, handed over some rows at a time so that they are still in the cache when they are used.

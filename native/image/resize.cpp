@@ -1,42 +1,57 @@
 #include "image/resize.h"
 
+#include "transpose.h"
+
 namespace feedline {
 namespace {
 
-constexpr int kStripRows = 16;
+constexpr int kSide = 16;  // the rows in a strip, and the bytes in a portable vector
 constexpr int32_t kHalf = 1 << (kWeightBits - 1);
 
-// The channels share each weight's load.
-template <int Channels>
-void across_portable(const Taps& taps, const Planes source, const Planes target) {
-    for (int y = 0; y < source.height; ++y) {
-        for (int x = 0; x < target.width; ++x) {
-            const Span inputs = taps.inputs(x);
-            const int32_t* const weights = taps.weights(x);
-            int32_t sums[Channels];
-            for (int32_t& sum : sums) sum = kHalf;
-            for (int tap = 0; tap < inputs.count; ++tap) {
-                for (int channel = 0; channel < Channels; ++channel)
-                    sums[channel] += weights[tap] * source.row(channel, y)[inputs.first + tap];
-            }
-            for (int channel = 0; channel < Channels; ++channel)
-                target.row(channel, y)[x] = clamp_to_byte(sums[channel] >> kWeightBits);
+using Square = uint8_t[kSide * kSide];
+
+// The weighted sums of `kSide` neighbouring values, over lines that are `stride` apart.
+FEEDLINE_INLINE void weigh_lines(const Taps& taps, int output, const uint8_t* lines, ptrdiff_t stride,
+                                 uint8_t* __restrict target) {
+    const Span inputs = taps.inputs(output);
+    int32_t sums[kSide];
+    std::fill_n(sums, kSide, kHalf);
+    for (int tap = 0; tap < inputs.count; ++tap) {
+        const uint8_t* const line = lines + (inputs.first + tap) * stride;
+        const int32_t weight = taps.weights(output)[tap];
+#pragma GCC unroll 1
+        for (int lane = 0; lane < kSide; ++lane) sums[lane] += weight * line[lane];
+    }
+#pragma GCC unroll 1
+    for (int lane = 0; lane < kSide; ++lane) target[lane] = clamp_to_byte(sums[lane] >> kWeightBits);
+}
+
+// Turns a strip on its side, so that each weight serves all of its rows at once.
+void across_portable(const Taps& taps, const Planes source, const Planes target, uint8_t* columns) {
+    for (int channel = 0; channel < source.channels; ++channel) {
+        Square square = {};
+        for (int left = 0; left < source.width; left += kSide) {
+            for (int y = 0; y < source.height; ++y)
+                std::memcpy(square + kSide * y, source.row(channel, y) + left, kSide);
+            transpose(square);
+            std::memcpy(columns + kSide * left, square, sizeof square);
+        }
+        for (int left = 0; left < target.width; left += kSide) {
+            for (int x = 0; x < std::min(kSide, target.width - left); ++x)
+                weigh_lines(taps, left + x, columns, kSide, square + kSide * x);
+            transpose(square);
+            for (int y = 0; y < source.height; ++y)
+                std::memcpy(target.row(channel, y) + left, square + kSide * y, kSide);
         }
     }
 }
 
-void down_portable(const Taps& taps, const Planes source, const Planes target, int32_t* __restrict sums) {
+void down_portable(const Taps& taps, const Planes source, const Planes target) {
     for (int channel = 0; channel < target.channels; ++channel) {
         for (int y = 0; y < target.height; ++y) {
-            const Span inputs = taps.inputs(y);
-            std::fill_n(sums, target.width, kHalf);
-            for (int tap = 0; tap < inputs.count; ++tap) {
-                const uint8_t* const row = source.row(channel, inputs.first + tap);
-                const int32_t weight = taps.weights(y)[tap];
-                for (int x = 0; x < target.width; ++x) sums[x] += weight * row[x];
+            for (int x = 0; x < target.width; x += kSide) {
+                weigh_lines(taps, y, source.row(channel, 0) + x, source.row_stride, target.row(channel, y) + x);
             }
-            uint8_t* const row = target.row(channel, y);
-            for (int x = 0; x < target.width; ++x) row[x] = clamp_to_byte(sums[x] >> kWeightBits);
         }
     }
 }
@@ -54,8 +69,8 @@ Planes Resizer::resize_across(Source& source, const Axis& x, int height, Buffer<
     taps_.compute(x);
     const Planes target = Planes::in(buffer, source.channels(), {x.wanted.count, height}, kRowAlignment);
     const auto each_strip = [&](auto pass) {
-        for (int top = 0; top < height; top += kStripRows) {
-            const Span strip{top, std::min(kStripRows, height - top)};
+        for (int top = 0; top < height; top += kSide) {
+            const Span strip{top, std::min(kSide, height - top)};
             pass(taps_, source.rows(strip, strip_), target.rows(strip));
         }
         return target;
@@ -66,7 +81,8 @@ Planes Resizer::resize_across(Source& source, const Axis& x, int height, Buffer<
         return each_strip([&](const auto&... arguments) { across_avx2_.run(arguments...); });
     }
 #endif
-    return each_strip(target.channels == 1 ? across_portable<1> : across_portable<3>);
+    uint8_t* const columns = columns_.reserve(size_t(kSide) * round_up(x.support().count, kSide));
+    return each_strip([&](const auto&... arguments) { across_portable(arguments..., columns); });
 }
 
 Planes Resizer::resize_down(const Planes& source, const Axis& y, Buffer<uint8_t>& buffer) {
@@ -78,7 +94,7 @@ Planes Resizer::resize_down(const Planes& source, const Axis& y, Buffer<uint8_t>
         return target;
     }
 #endif
-    down_portable(taps_, source, target, sums_.reserve(target.width));
+    down_portable(taps_, source, target);
     return target;
 }
 

@@ -34,8 +34,7 @@ private:
     Planes resize_down(const Planes& source, const Axis& y, Buffer<uint8_t>& buffer);
 
     Taps taps_;
-    Buffer<uint8_t> strip_, between_passes_;
-    Buffer<int32_t> sums_;
+    Buffer<uint8_t> strip_, columns_, between_passes_;
 #ifdef FEEDLINE_AVX2
     AcrossAvx2 across_avx2_;
 #endif

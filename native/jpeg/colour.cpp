@@ -27,11 +27,12 @@ FEEDLINE_INLINE void interpolate(const uint8_t* __restrict nearer, const uint8_t
 void to_rgb_portable(const uint8_t* __restrict luma, const uint8_t* __restrict blue_chroma,
                      const uint8_t* __restrict red_chroma, int count, uint8_t* __restrict red,
                      uint8_t* __restrict green, uint8_t* __restrict blue) {
-    for (int x = 0; x < count; ++x) {
-        const int cb = blue_chroma[x] - 128, cr = red_chroma[x] - 128;
-        red[x] = clamp_to_byte(luma[x] + rounded(kRedFromRed * cr));
-        green[x] = clamp_to_byte(luma[x] + rounded(kGreenFromBlue * cb + kGreenFromRed * cr));
-        blue[x] = clamp_to_byte(luma[x] + rounded(kBlueFromBlue * cb));
+    for (int x = 0; x < round_up(count, 32); ++x) {
+        // Whole multiples are taken out of the factors, so that what is left multiplies in 16 bits.
+        const int16_t cb = blue_chroma[x] - 128, cr = red_chroma[x] - 128;
+        red[x] = clamp_to_byte(luma[x] + cr + int16_t(rounded((kRedFromRed - kOne) * cr)));
+        green[x] = clamp_to_byte(luma[x] - cr + int16_t(rounded(kGreenFromBlue * cb + (kGreenFromRed + kOne) * cr)));
+        blue[x] = clamp_to_byte(luma[x] + 2 * cb + int16_t(rounded((kBlueFromBlue - 2 * kOne) * cb)));
     }
 }
 
