@@ -35,7 +35,9 @@ def describe(setup: Setup) -> str:
     if setup.batch_transform is not None:
         lines.append(f"Not native: batch_transform {name_of(setup.batch_transform)}, on the caller's thread.")
     engine = engine_for(work)
-    if engine is Inline:
+    if not work.reads:
+        lines.append("Runs on: nothing, since this is a middle stage of the pipeline.")
+    elif engine is Inline:
         lines.append("Runs on: the caller's thread.")
     elif engine is Threads:
         lines.append(f"Runs on: {work.workers} thread(s), writing straight into the batch.")

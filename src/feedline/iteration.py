@@ -14,6 +14,7 @@ from feedline.runtime.engine import Work
 from feedline.runtime.feed import Feed
 from feedline.runtime.samplewise import run_on_batch
 from feedline.runtime.seeding import globals_kept
+from feedline.stages import Part, keep
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,15 @@ class Setup:
     plan: Plan
     work: Work
     batch_transform: Callable[..., Any] | None
+    part: Part
     delivery: Delivery
 
     def finish(self, batch: Any, step: Step) -> Any:
-        if self.batch_transform is not None:
+        if self.batch_transform is not None and self.work.reads:
             with globals_kept():
                 arguments = batch if isinstance(batch, tuple | list) else [batch]
                 batch = run_on_batch(step, "batch_transform", self.batch_transform, *arguments)
-        batch = self.delivery.deliver(batch)
+        batch = self.delivery.deliver(keep(self.part, batch))
         if self.plan.tail == "mask":
             return batch, self.delivery.move(torch.arange(len(step.indices), device="cpu") < step.real)
         return batch

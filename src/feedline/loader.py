@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, TypeVar
 import torch
 from torch.utils.data import default_collate
 
-from feedline import options, state
+from feedline import agreement, options, state
 from feedline.cursor import Cursor, Place
 from feedline.errors import ConfigError, warn, whole_number
 from feedline.explain import describe, warnings_for
@@ -21,7 +21,9 @@ from feedline.runtime.feed import Feed
 from feedline.samplers import Sampling
 from feedline.sharding import Sharding
 from feedline.sources.adopt import check_dataset, reader_for
+from feedline.sources.opaque import scaling_method
 from feedline.sources.protocol import Reader
+from feedline.stages import part_for
 from feedline.topology import Topology
 
 _Sample = TypeVar("_Sample")
@@ -65,6 +67,7 @@ class Loader(Generic[_Sample]):
         multiprocessing_context: BaseContext | str | None = None,
         in_order: bool = True,
         topology: Topology | None = None,
+        split_stages: bool = False,
     ) -> None:
         check_dataset(dataset)
         if batch_sampler is not None:
@@ -89,9 +92,12 @@ class Loader(Generic[_Sample]):
         self.multiprocessing_context = options.check_context(multiprocessing_context)
         self._num_workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         self._dtype, self._device, self._channels_last = parse_dtype(dtype), parse_device(device), bool(channels_last)
+        self._split_stages = split_stages
         self._cursor = Cursor()
         self._warned: set[str] = set()
         self._forget_runtime()
+        if set_seed := scaling_method(dataset, "set_seed"):
+            set_seed(self._sampling.seed, self._sampling.shuffled)
         if self._sharding.is_settled:
             self._plan()
 
@@ -139,6 +145,13 @@ class Loader(Generic[_Sample]):
         """Start `epoch` from its beginning, or from a position just loaded for it. Without it, epochs count up."""
         self._synced_cursor().set_epoch(whole_number("epoch", epoch, 0))
 
+    def skip(self, steps: int) -> None:
+        """Go on as if `steps` more batches had been handed over, without reading them; into later epochs if need be."""
+        plan, cursor = self._plan(), self._synced_cursor()
+        if whole_number("steps", steps, 0) and plan.count():
+            place = Place(*plan.place_after(*cursor.place, int(steps)))
+            cursor.jump(place, at_end=place.position == plan.order.length)
+
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed over: plain, small, and equal on all ranks."""
         reader = self._reader = self._reader or reader_for(self._dataset)
@@ -150,6 +163,10 @@ class Loader(Generic[_Sample]):
         self._reader = reader_for(self._dataset)
         place = state.restore(state_dict, order, self._reader.fingerprint())
         self._synced_cursor().jump(place, at_end=place.position == order.length)
+
+    def check_ranks(self) -> None:
+        """Raise on every rank, naming those that differ, unless all see the same data. Every rank must call it."""
+        agreement.check_ranks(lambda: (self._setup(), self.state_dict()))
 
     def explain(self) -> str:
         """What runs natively, what does not, and why."""
@@ -193,9 +210,12 @@ class Loader(Generic[_Sample]):
         delivery = Delivery.here(self._dtype, self._channels_last, self._device, self.pin_memory)
         # The user's batch transform must see what it would have seen from a DataLoader.
         is_final = self.batch_transform is None
+        part = part_for(self._sharding.topology(), self._split_stages)
+        has_collate = self.collate_fn is not None and self.collate_fn is not default_collate
         work = Work(
             reader=reader_for(self._dataset, self._dtype if is_final else None),
-            collate_fn=None if self.collate_fn is default_collate else self.collate_fn,
+            reads=part != "nothing",
+            collate_fn=self.collate_fn if has_collate else scaling_method(self._dataset, "collate"),
             batch_size=plan.batch_size,
             channels_last=self._channels_last and is_final,
             pinned_for=delivery.pinned_for,
@@ -206,7 +226,7 @@ class Loader(Generic[_Sample]):
             persistent_workers=self.persistent_workers,
             context=options.check_context(self.multiprocessing_context),
         )
-        return Setup(plan, work, self.batch_transform, delivery)
+        return Setup(plan, work, self.batch_transform, part, delivery)
 
     def _begin(self) -> tuple[Setup, Place]:
         setup = self._setup()

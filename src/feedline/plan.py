@@ -55,6 +55,13 @@ class Plan:
     def position_after(self, start: int, steps: int) -> int:
         return self.order.length if steps >= self.count(start) else start + self._boundary(self._covered(start), steps)
 
+    def place_after(self, epoch: int, start: int, steps: int) -> tuple[int, int]:
+        """The epoch and position after one or more steps, which may reach into later epochs."""
+        if steps <= self.count(start):
+            return epoch, self.position_after(start, steps)
+        whole_epochs, rest = divmod(steps - self.count(start) - 1, self.count())
+        return epoch + 1 + whole_epochs, self.position_after(0, rest + 1)
+
     def steps(self, epoch: int, start: int) -> Iterator[Step]:
         length, covered, count = self.order.length, self._covered(start), self.count(start)
         chunk_steps = max(1, _CHUNK_SAMPLES // self.batch_size)

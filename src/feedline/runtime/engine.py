@@ -1,5 +1,6 @@
 """What makes batches, and the one that does so on the caller's thread."""
 
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,12 +17,15 @@ from feedline.runtime.samplewise import Samplewise
 from feedline.runtime.seeding import globals_kept
 from feedline.sources.protocol import Reader, Run, Watch, as_array
 
+_TRIVIAL_BYTES = 1 << 20
+
 
 @dataclass(frozen=True)
 class Work:
     """Everything that an engine needs, as it stood at the start of an iteration."""
 
     reader: Reader
+    reads: bool  # False on the middle stages of a split pipeline
     collate_fn: Callable[[list[Any]], Any] | None
     batch_size: int
     channels_last: bool
@@ -36,6 +40,14 @@ class Work:
     @property
     def is_native(self) -> bool:
         return self.reader.layout is not None and self.collate_fn is None
+
+    @property
+    def is_trivial(self) -> bool:
+        """Whether a batch takes less time to make than to hand over from another thread."""
+        if self.reader.layout is None or not self.is_native or not self.reader.in_memory or self.timeout:
+            return False
+        sample_bytes = sum(math.prod(shape or ()) * dtype.itemsize for shape, dtype in self.reader.layout.fields)
+        return sample_bytes * self.batch_size <= _TRIVIAL_BYTES
 
     def signature(self) -> Any:
         """Equal if an engine that was started for one is right for the other."""
@@ -122,6 +134,8 @@ class Inline:
         pass
 
     def _batch(self, step: Step) -> Any:
+        if not self._work.reads:
+            return None
         if self._samplewise is not None:
             with globals_kept():
                 return self._samplewise.batch(step, [0], 0)

@@ -23,7 +23,7 @@ def _close_all() -> None:
 
 
 def engine_for(work: Work) -> Callable[[Work], Engine]:
-    if work.workers == 0:
+    if work.workers == 0 or not work.reads or work.is_trivial:
         return Inline
     return Threads if work.is_native else Processes
 

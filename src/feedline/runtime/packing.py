@@ -1,6 +1,7 @@
 """Splits any object into a small pickle and its tensors, so that the bulk can travel as plain bytes."""
 
 import io
+import math
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +26,10 @@ def spec_of(tensor: torch.Tensor) -> Spec:
     return tuple(tensor.shape), tensor.dtype
 
 
+def size_of(spec: Spec) -> int:
+    return math.prod(spec[0]) * spec[1].itemsize
+
+
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's bytes in row-major order: a view if it is contiguous, else a copy."""
     flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
@@ -35,6 +40,10 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 def _tensor_number(number: int) -> None:
     """Stands for a tensor in a pickle; `_Unpacker` replaces it."""
     raise NotImplementedError
+
+
+def _channels_first(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.permute(0, 3, 1, 2)
 
 
 class _Packer(pickle.Pickler):
@@ -50,6 +59,8 @@ class _Packer(pickle.Pickler):
             and (value.is_cpu or self._on_any_device)
             and not (value.requires_grad or value.is_quantized or value.is_nested or vars(value))
         ):
+            if value.ndim == 4 and not value.is_contiguous() and value.permute(0, 2, 3, 1).is_contiguous():
+                return _channels_first, (value.permute(0, 2, 3, 1),)
             self.tensors.append(value)
             return _tensor_number, (len(self.tensors) - 1,)
         return NotImplemented

@@ -21,9 +21,10 @@ from feedline.plan import Step
 from feedline.runtime.buffers import Buffers
 from feedline.runtime.channel import Channel
 from feedline.runtime.engine import Pending, Work
+from feedline.runtime.failures import Failure
 from feedline.runtime.handles import read_offsets
 from feedline.runtime.samplewise import BETWEEN_SAMPLES, name_batch
-from feedline.runtime.worker import GRACE_SECONDS, Assignment, Failure, serve
+from feedline.runtime.worker import GRACE_SECONDS, Assignment, serve
 
 _SMALLEST_SHARED = 1 << 20
 
@@ -38,13 +39,13 @@ class Processes:
         if multiprocessing.current_process().daemon:
             raise ConfigError("A daemonic process may not start workers of its own; use num_workers=0 here.")
         progress = context.RawArray("q", [BETWEEN_SAMPLES] * work.workers)
-        assignment = Assignment(work.reader.dataset, work.collate_fn, work.worker_init_fn)
+        assignment = Assignment(work.reader.dataset, work.collate_fn, work.worker_init_fn, progress)
         offsets = read_offsets(assignment.dataset) if context.get_start_method() == "fork" else {}
         buffers = Buffers(work.pinned_for)
         self._workers: list[_Link] = []
         try:
             for number in range(work.workers):
-                self._workers.append(_Link(work, context, assignment, number, progress, offsets))
+                self._workers.append(_Link(work, context, assignment, number, offsets))
             # Only now, so that the workers boot side by side and none is forked beside these threads.
             for worker in self._workers:
                 worker.connect(buffers)
@@ -67,16 +68,14 @@ class Processes:
 class _Link:
     """The loader's side of one worker. A thread takes in its answers, so that they are ready when asked for."""
 
-    def __init__(
-        self, work: Work, context: Any, assignment: Assignment, number: int, progress: Any, offsets: dict[int, int]
-    ) -> None:
-        self._work, self._number, self._progress = work, number, progress
+    def __init__(self, work: Work, context: Any, assignment: Assignment, number: int, offsets: dict[int, int]) -> None:
+        self._work, self._number, self._progress = work, number, assignment.progress
         self._expected: SimpleQueue[tuple[Step, Pending] | None] = SimpleQueue()
         self._receiver: threading.Thread | None = None
         self._parcel = _Parcel(assignment, context.get_start_method())
         self.channel, theirs = Channel.open()
         inherited = assignment if context.get_start_method() == "fork" else self._parcel
-        arguments = theirs, inherited, number, work.workers, progress, offsets
+        arguments = theirs, inherited, number, work.workers, offsets
         self._process = context.Process(target=serve, args=arguments, name=f"feedline-{number}", daemon=True)
         with theirs:
             try:

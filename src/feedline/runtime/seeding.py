@@ -17,7 +17,16 @@ def seed_globals(key: int) -> None:
 
 
 def global_states() -> tuple[Any, Any, Any]:
-    return torch.default_generator.get_state(), np.random.get_state(legacy=False), random.getstate()
+    of_numpy: Any = np.random.get_state(legacy=False)
+    if of_numpy["bit_generator"] == "MT19937":
+        of_numpy["state"]["key"] = of_numpy["state"]["key"].tolist()  # set_state reads a list far more quickly
+    return torch.default_generator.get_state(), of_numpy, random.getstate()
+
+
+def were_drawn_from(before: tuple[Any, Any, Any]) -> bool:
+    """Whether any generator has moved since `global_states` gave `before`."""
+    now = global_states()
+    return not torch.equal(before[0], now[0]) or repr(before[1]) != repr(now[1]) or before[2] != now[2]
 
 
 @contextmanager

@@ -22,7 +22,8 @@ class Threads:
     def __init__(self, work: Work) -> None:
         self._work = work
         self._buffers = Buffers(work.pinned_for)
-        self._run_length = min(max(-(-work.batch_size // work.workers), _SHORTEST_RUN), _LONGEST_RUN)
+        even_share = max(-(-work.batch_size // work.workers), _SHORTEST_RUN)
+        self._run_length = even_share if work.reader.in_memory else min(even_share, _LONGEST_RUN)
         runs_per_batch = -(-work.batch_size // self._run_length)
         self.depth = max(work.prefetch_factor, -(-work.prefetch_factor * work.workers // runs_per_batch))
         self.reads_across_epochs = self.outlives_epoch = work.reader.is_constant

@@ -9,7 +9,6 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -19,13 +18,13 @@ import torch
 from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
-from feedline.errors import FeedlineError, SampleError, WorkerError
+from feedline.errors import WorkerError
 from feedline.keys import derive
 from feedline.plan import Step
 from feedline.runtime.buffers import Buffers
 from feedline.runtime.channel import Channel
 from feedline.runtime.collate import stacker
-from feedline.runtime.failures import describe, sample_error
+from feedline.runtime.failures import Failure
 from feedline.runtime.handles import reopen
 from feedline.runtime.samplewise import Samplewise, name_batch
 from feedline.runtime.seeding import seed_globals
@@ -40,38 +39,10 @@ class Assignment:
     dataset: Any
     collate_fn: Callable[[list[Any]], Any] | None
     worker_init_fn: Callable[[int], None] | None
+    progress: Any  # a shared array: the index that each worker is reading
 
 
-@dataclass(frozen=True)
-class Failure:
-    """An exception in a form that always crosses to the loader, which the exception itself may not."""
-
-    message: str
-    pickled_type: bytes
-
-    @staticmethod
-    def of(error: BaseException, place: str, number: int) -> "Failure":
-        is_described = isinstance(error, SampleError) and error.__cause__ is not None
-        original = error.__cause__ if is_described and error.__cause__ else error
-        try:
-            pickled_type = pickle.dumps(type(original))
-        except Exception:
-            pickled_type = pickle.dumps(FeedlineError)
-        summary = str(error) if is_described else describe(error, place)
-        return Failure(
-            f"{summary}\n\nIn worker {number}:\n{''.join(traceback.format_exception(original))}", pickled_type
-        )
-
-    def error(self) -> Exception:
-        try:
-            return sample_error(self.message, pickle.loads(self.pickled_type))
-        except Exception:
-            return SampleError(self.message)
-
-
-def serve(
-    end: socket.socket, assignment: Assignment | None, number: int, count: int, progress: Any, offsets: dict[int, int]
-) -> None:
+def serve(end: socket.socket, assignment: Assignment | None, number: int, count: int, offsets: dict[int, int]) -> None:
     """Answer each step with its batch or a `Failure`. Without an `assignment`, it is the first message."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the loader's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -90,9 +61,9 @@ def serve(
             try:
                 worker = worker or _Worker(source, number, count, step)
                 place = f"sending the batch of {name_batch(step)}"
-                channel.send(worker.batch(step, progress))
+                channel.send(worker.batch(step))
             except Exception as error:
-                channel.send(Failure.of(error, place, number))
+                channel.send(Failure.of(error, place, f"worker {number}"))
     if worker is not None:
         worker.reader.end_epoch()
 
@@ -112,7 +83,7 @@ def _listen(channel: Channel, inbox: SimpleQueue[bytearray | None]) -> None:
 class _Worker:
     def __init__(self, source: Assignment | bytearray, number: int, count: int, first: Step) -> None:
         assignment = source if isinstance(source, Assignment) else _unpickle(source)
-        self._number, self._count = number, count
+        self._number, self._count, self._progress = number, count, assignment.progress
         self._epoch: int | None = None
         seed = derive(int(first.keys[0]), "worker", number) >> 1
         seed_globals(seed)
@@ -127,11 +98,11 @@ class _Worker:
         self.reader: Reader = reader_for(assignment.dataset)
         self._samplewise = Samplewise(self.reader, assignment.collate_fn, buffers)
 
-    def batch(self, step: Step, progress: Any) -> Any:
+    def batch(self, step: Step) -> Any:
         if step.epoch != self._epoch:
             self._epoch = step.epoch
             self.reader.begin_epoch()
-        batch = self._samplewise.batch(step, progress, self._number)
+        batch = self._samplewise.batch(step, self._progress, self._number)
         if step.steps_left < self._count:  # this worker's last of the epoch
             self.reader.end_epoch()
         return batch

@@ -20,6 +20,7 @@ class _Combined(Reader):
         self.layout = layouts.pop() if len(layouts) == 1 else None
         self.warning = next((part.warning for part in parts if part.warning), None)
         self.is_constant = all(part.is_constant for part in parts)
+        self.in_memory = all(part.in_memory for part in parts)
 
     def _locate(self, index: int) -> tuple[Reader, int]:
         raise NotImplementedError
@@ -63,9 +64,13 @@ class SubsetReader(_Combined):
         self._whole = whole
         self._chosen = np.where(chosen < 0, chosen + size, chosen)
         self._digest = digest(self._chosen)
+        self.reads_together = whole.reads_together
 
     def _locate(self, index: int) -> tuple[Reader, int]:
         return self._whole, int(self._chosen[index])
+
+    def together(self, indices: list[int]) -> Any:
+        return self._whole.together(self._chosen[indices].tolist())
 
     def fill(self, run: Run) -> None:
         self._whole.fill(run._replace(indices=self._chosen[run.indices]))

@@ -35,6 +35,8 @@ class Listing(Sequence[tuple[str, int]]):
     @staticmethod
     def of_samples(root: str | os.PathLike[str], samples: Sequence[tuple[Any, int]]) -> "Listing":
         """Pack (path, label) pairs. Their folder is kept apart, so that moving it leaves the fingerprint alone."""
+        if isinstance(samples, Listing):
+            return samples
         paths = [os.fsdecode(path) for path, _ in samples]
         prefix = os.path.join(os.path.expanduser(root), "")
         if not all(path.startswith(prefix) for path in paths):

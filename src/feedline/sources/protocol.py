@@ -46,6 +46,8 @@ class Reader:
     layout: Layout | None = None  # set if `fill` works
     warning: str | None = None  # set if the native path was in reach and was missed
     is_constant = False  # nothing that `signature` misses can change a sample, so the next epoch may be read early
+    in_memory = False  # `fill` only copies from RAM, so a small batch is not worth a thread
+    reads_together = False  # set if `together` works
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -53,6 +55,10 @@ class Reader:
     def sample(self, index: int, key: int) -> Any:
         """One sample. The global generators have been seeded from `key`."""
         return self.dataset[index]
+
+    def together(self, indices: list[int]) -> Any:
+        """What the dataset's `__getitems__` gives."""
+        raise NotImplementedError
 
     def fill(self, run: Run) -> None:
         """Write samples into a batch, on any thread and without running the user's code."""

@@ -1,0 +1,33 @@
+"""Gets stuck in the way that its first argument names, and says when. The second is a folder of images."""
+
+import os
+import sys
+import time
+
+from support import augment
+from user_code import Calls
+
+import feedline
+
+
+def announce_and_stall(*_):
+    os.write(1, b"stuck\n")
+    time.sleep(600)
+
+
+def main(way, folder):
+    if way == "scan":
+        os.scandir = announce_and_stall
+    if way == "own code":
+        loader = feedline.Loader(Calls(99, announce_and_stall), 2, num_workers=2)
+    else:
+        loader = feedline.Loader(feedline.ImageFolder(folder, augment(224)), 4, num_workers=2)
+        next(iter(feedline.Loader(loader.dataset, 1, num_workers=0)))
+        os.write(1, b"stuck\n")
+    while True:
+        for _ in loader:
+            pass
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
