@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from array_data import cifar, pixels, write_mnist
 from support import augment, global_batches, on_ranks, rows, running, tensors_in
 from torch.utils import data
 from torchvision import transforms as T
@@ -34,6 +35,15 @@ def joined(folder):
     return data.ConcatDataset([data.Subset(first, range(0, LENGTH, 2)), data.Subset(second, range(1, LENGTH, 2))])
 
 
+def mapped(scratch):
+    np.save(scratch / "rows.npy", pixels(LENGTH, 2000))
+    return feedline.Arrays(np.load(scratch / "rows.npy", mmap_mode="r"))
+
+
+def shifted():
+    return T.Compose([T.RandomCrop(28, padding=2), T.RandomHorizontalFlip(), T.ToTensor()])
+
+
 SOURCES = {
     "folder": lambda folder: feedline.ImageFolder(folder, augment()),
     "torchvision folder": lambda folder: torchvision.datasets.ImageFolder(folder, augment()),
@@ -41,11 +51,21 @@ SOURCES = {
     "subsets joined": joined,
     "own dataset": lambda folder: Noisy(),
 }
+# These get an empty folder for their files.
+ARRAY_SOURCES = {
+    "image arrays": lambda scratch: feedline.Arrays(pixels(LENGTH, 20, 24, 3), range(LENGTH), transform=augment()),
+    "memmap": mapped,
+    "tensor dataset": lambda scratch: data.TensorDataset(torch.from_numpy(pixels(LENGTH, 5)), torch.arange(LENGTH)),
+    "fake": lambda scratch: feedline.Fake(LENGTH, (3, 4, 5), num_classes=10, seed=0),
+    "mnist": lambda scratch: feedline.MNIST(write_mnist(scratch), transform=shifted()),
+    "torchvision mnist": lambda scratch: torchvision.datasets.MNIST(write_mnist(scratch), transform=shifted()),
+    "torchvision cifar": lambda scratch: cifar(shifted()),
+}
 
 
-@pytest.fixture(params=SOURCES)
-def source(request, folder):
-    return SOURCES[request.param](folder)
+@pytest.fixture(params=[*SOURCES, *ARRAY_SOURCES])
+def source(request, folder, tmp_path):
+    return SOURCES[request.param](folder) if request.param in SOURCES else ARRAY_SOURCES[request.param](tmp_path)
 
 
 @pytest.fixture

@@ -6,12 +6,20 @@ from typing import TYPE_CHECKING, Any
 from feedline.errors import ConfigError, FeedlineError, FeedlineWarning, SampleError, StateError, WorkerError
 
 if TYPE_CHECKING:
+    from feedline.collectives import broadcast, broadcast_batches
     from feedline.loader import Loader
+    from feedline.sources.arrays import Arrays
+    from feedline.sources.fake import Fake
     from feedline.sources.folder import ImageFolder
+    from feedline.sources.mnist import MNIST, FashionMNIST
     from feedline.topology import Topology
 
 __all__ = [
+    "MNIST",
+    "Arrays",
     "ConfigError",
+    "Fake",
+    "FashionMNIST",
     "FeedlineError",
     "FeedlineWarning",
     "ImageFolder",
@@ -20,13 +28,21 @@ __all__ = [
     "StateError",
     "Topology",
     "WorkerError",
+    "broadcast",
+    "broadcast_batches",
 ]
 
 # Imported on first use, so that `import feedline` does not import torch.
 _HOMES = {
+    "Arrays": "sources.arrays",
+    "Fake": "sources.fake",
+    "FashionMNIST": "sources.mnist",
     "ImageFolder": "sources.folder",
     "Loader": "loader",
+    "MNIST": "sources.mnist",
     "Topology": "topology",
+    "broadcast": "collectives",
+    "broadcast_batches": "collectives",
 }
 
 

@@ -11,6 +11,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 from torchvision.transforms._presets import ImageClassification
 
+from feedline.errors import ConfigError
 from feedline.image import recipe
 from feedline.image.geometry import fixed_size
 from feedline.image.reference import to_image
@@ -42,10 +43,10 @@ class Translation:
         return self.geometry, table, self.tensor_type, [id(transform) for transform in self.rest]
 
 
-def recognize(transform: Transform | None, channels: int = 3) -> Translation:
-    """Translate `transform`, as applied to PIL images with this many channels."""
-    transforms = [] if transform is None else list(_flatten(transform))
-    prefix = _Prefix(channels)
+def recognize(transform: Transform | None, channels: int = 3, *, tensors: bool = False) -> Translation:
+    """Translate `transform`, as applied to PIL images with this many channels, or to uint8 CHW `tensors`."""
+    transforms = flatten(transform)
+    prefix = _Prefix(channels, tensors)
     count, obstacle = 0, None
     for each in transforms:
         try:
@@ -66,6 +67,17 @@ def recognize(transform: Transform | None, channels: int = 3) -> Translation:
     )
 
 
+def flatten(transform: Transform | None) -> list[Any]:
+    """The steps of `transform`, in order, out of any Compose."""
+    return [] if transform is None else list(_flatten(transform))
+
+
+def check_callable(**transforms: Any) -> None:
+    for name, function in transforms.items():
+        if function is not None and not callable(function):
+            raise ConfigError(f"{name}={function!r} is not callable; put several transforms in a Compose.")
+
+
 def name_of(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
@@ -76,13 +88,13 @@ class _Prefix:
     Pointwise ones are not imitated: they are run on `probe`, a ramp of all 256 values, which so becomes an exact table.
     """
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, tensors: bool) -> None:
         self.steps: list[recipe.Step] = []
         self._ramp = np.repeat(np.arange(256, dtype=np.uint8), channels).reshape(1, 256, channels)
-        self.probe: Any = to_image(self._ramp)
+        self.probe: Any = torch.tensor(self._ramp, device="cpu").permute(2, 0, 1) if tensors else to_image(self._ramp)
 
     def add(self, transform: Any) -> None:
-        if _is_altered(transform):
+        if is_altered(transform):
             raise Unsupported("has a hook or a replaced method; remove it to run natively")
         if type(transform) in _POINTWISE:
             self.probe = self._run(transform)
@@ -140,14 +152,14 @@ class _Prefix:
 
 
 def _flatten(transform: Any) -> Iterator[Any]:
-    if type(transform) in _CONTAINERS and not _is_altered(transform):
+    if type(transform) in _CONTAINERS and not is_altered(transform):
         for part in transform if isinstance(transform, torch.nn.Sequential) else transform.transforms:
             yield from _flatten(part)
     else:
         yield transform
 
 
-def _is_altered(transform: Any) -> bool:
+def is_altered(transform: Any) -> bool:
     attributes = getattr(transform, "__dict__", {})
     if attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks"):
         return True

@@ -7,13 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 import torchvision
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+from torchvision.datasets import CIFAR10, MNIST
 from torchvision.datasets.folder import DatasetFolder, default_loader, pil_loader
 
 from feedline.errors import ConfigError
+from feedline.sources.array_reader import ArrayReader
+from feedline.sources.arrays import check_lengths
+from feedline.sources.columns import Column
 from feedline.sources.combine import ConcatReader, SubsetReader
 from feedline.sources.image_files import ImageFileReader
 from feedline.sources.listing import Listing
+from feedline.sources.opaque import OpaqueReader
+from feedline.sources.pixels import labelled_reader
 from feedline.sources.protocol import Reader, Source
 
 # For each torchvision folder, by id: the samples that were packed, and the result.
@@ -40,13 +46,20 @@ def reader_for(dataset: Any, dtype: torch.dtype | None = None) -> Reader:
         return dataset._reader(dtype) if _reads_as(dataset, maker) else _overridden(dataset)
     if isinstance(dataset, DatasetFolder):
         return _torchvision_folder(dataset, dtype)
+    if isinstance(dataset, MNIST | CIFAR10):
+        return _torchvision_pixels(dataset, dtype)
+    if _reads_as(dataset, TensorDataset):
+        columns = [Column.of(tensor) for tensor in dataset.tensors]
+        if columns and all(columns):
+            check_lengths(dataset.tensors)
+            return ArrayReader(dataset, columns, bare=False)
     if _reads_as(dataset, Subset) and hasattr(dataset.dataset, "__len__"):
         chosen = np.asarray(dataset.indices)
         if chosen.ndim == 1 and chosen.dtype.kind in "iu":
             return SubsetReader(dataset, reader_for(dataset.dataset, dtype), chosen.astype(np.int64))
     if _reads_as(dataset, ConcatDataset):
         return ConcatReader(dataset, [reader_for(part, dtype) for part in dataset.datasets])
-    return Reader(dataset)
+    return OpaqueReader(dataset)
 
 
 def _reads_as(dataset: Any, maker: type) -> bool:
@@ -61,14 +74,14 @@ def _overridden(dataset: Any) -> Reader:
 
 
 def _not_native(dataset: Any, reason: str) -> Reader:
-    reader = Reader(dataset)
+    reader = OpaqueReader(dataset)
     reader.warning = f"Samples are read by Python code, which is slower: {type(dataset).__name__} {reason}."
     return reader
 
 
 def _torchvision_folder(dataset: Any, dtype: torch.dtype | None) -> Reader:
     if not isinstance(dataset, torchvision.datasets.ImageFolder) and dataset.loader not in (default_loader, pil_loader):
-        return Reader(dataset)  # not images, for all that is known
+        return OpaqueReader(dataset)  # not images, for all that is known
     if not _reads_as(dataset, DatasetFolder):
         return _overridden(dataset)
     if dataset.loader not in (default_loader, pil_loader) or torchvision.get_image_backend() != "PIL":
@@ -77,6 +90,19 @@ def _torchvision_folder(dataset: Any, dtype: torch.dtype | None) -> Reader:
     if listing is None:
         return _not_native(dataset, "has samples that are not (path, int); use whole numbers as labels")
     return ImageFileReader(dataset, listing, dtype)
+
+
+def _torchvision_pixels(dataset: Any, dtype: torch.dtype | None) -> Reader:
+    is_mnist = isinstance(dataset, MNIST)
+    if not _reads_as(dataset, MNIST if is_mnist else CIFAR10):
+        return _overridden(dataset)
+    reader = labelled_reader(dataset, dtype)
+    # MNIST turns each label into an int. CIFAR hands it on as it is.
+    if reader is None or not (is_mnist or set(map(type, dataset.targets)) <= {int, np.int64}):
+        return _not_native(
+            dataset, "no longer has uint8 images and an int for each; use feedline.Arrays for other data"
+        )
+    return reader
 
 
 def _listing_of(dataset: Any) -> Listing | None:

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from feedline.errors import warn
 from feedline.image.geometry import fixed_size
-from feedline.image.recognize import name_of, recognize
+from feedline.image.recipe import RandomFlip
+from feedline.image.recognize import Translation, name_of, recognize
 from feedline.image.reference import to_image
 from feedline.image.renderer import Renderer, native_missing
 from feedline.image.seek_store import SeekStore
@@ -23,11 +24,19 @@ class ImageReader(Reader):
 
     store: SeekStore | None = None
 
-    def __init__(self, dataset: Any, channels: int, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        channels: int,
+        dtype: torch.dtype | None,
+        translation: Translation | None = None,
+        source_size: tuple[int, int] | None = None,
+    ) -> None:
+        """`translation` stands in for the dataset's transform. `source_size` is (height, width), if all share one."""
         super().__init__(dataset)
         self._channels = channels
-        self._translation = translation = recognize(dataset.transform, channels)
-        self._target_transform = dataset.target_transform
+        self._translation = translation = translation or recognize(dataset.transform, channels)
+        self._target_transform = getattr(dataset, "target_transform", None)
         self._table = self._batch_table = translation.table
         self._obstacle = translation.obstacle
         if self._obstacle is None and self._target_transform is not None:
@@ -37,7 +46,8 @@ class ImageReader(Reader):
         elif self._table is not None:
             cast = dtype is not None and self._table.is_floating_point()
             self._batch_table = self._table.to(dtype) if cast else self._table
-            size = fixed_size(translation.geometry)
+            keeps_size = all(isinstance(step, RandomFlip) for step in translation.geometry)
+            size = source_size if keeps_size else fixed_size(translation.geometry)
             images = Field(None if size is None else (channels, *size), self._batch_table.dtype)
             self.layout = Layout((images, Field((), torch.int64)))
 
