@@ -38,6 +38,7 @@ class Loader(Generic[_Sample]):
     """
 
     _reader: Reader | None  # the latest, kept so that saving a state does not look at the whole dataset again
+    batch_sampler = None  # Lightning reads it from every evaluation loader that has a sampler
 
     def __init__(
         self,
