@@ -34,6 +34,7 @@ def distributed(count=10, ranks=2, rank=0, **options):
         (lambda: ids(10, global_batch_size=3, topology=Topology(0, 8)), r"use 8\."),
         (lambda: ids(10, 2, "false"), "shuffle='false'"),
         (lambda: ids(10, 2, drop_last="no"), "drop_last='no'"),
+        (lambda: ids(10, 2, repeats=0), "repeats=0.*use 1"),
         (lambda: ids(10, 2, seed=1.5), "seed=1.5"),
         (lambda: ids(10, 2, pad="zeros"), "pad='zeros'"),
         (lambda: ids(10, 2, pad="mask", drop_last=True), "choose one"),
@@ -172,3 +173,30 @@ def test_half_a_job_in_the_environment_is_reported(monkeypatch):
     monkeypatch.setenv("RANK", "2")
     with pytest.raises(feedline.ConfigError, match="RANK='2' and WORLD_SIZE='2'"):
         len(ids(8, 2))
+
+
+def test_with_a_sampler_a_state_from_the_end_still_goes_on_with_the_next_epoch():
+    finished, loader = ids(10, 2, sampler=distributed()), ids(10, 2, sampler=distributed())
+    listed(finished)
+    loader.load_state_dict(finished.state_dict())
+    assert listed(loader) == listed(finished) != []
+
+
+def test_a_samplers_epoch_stays_a_plain_number():
+    sampler = distributed()
+    sampler.set_epoch(2)
+    listed(ids(10, 2, sampler=sampler))
+    assert (type(sampler.epoch), sampler.epoch) == (int, 2)
+
+
+def test_a_dataloaders_other_attributes_are_there():
+    ours, theirs = ids(5, 2), data.DataLoader(range(5), 2)
+    for loader in ours, theirs:
+        batches = loader.batch_sampler
+        assert (list(batches), len(batches), batches.batch_size, len(batches.sampler)) == (
+            [[0, 1], [2, 3], [4]],
+            3,
+            2,
+            5,
+        )
+        assert (loader.collate_fn([1, 2]).tolist(), loader.generator) == ([1, 2], None)

@@ -48,6 +48,7 @@ SOURCES = {
     "folder": lambda folder: feedline.ImageFolder(folder, augment()),
     "torchvision folder": lambda folder: torchvision.datasets.ImageFolder(folder, augment()),
     "folder with own code": lambda folder: feedline.ImageFolder(folder, T.Compose([augment(), T.GaussianBlur(3)])),
+    "cached": lambda folder: feedline.Cached(feedline.ImageFolder(folder, T.Compose([T.Resize(30), augment()]))),
     "subsets joined": joined,
     "own dataset": lambda folder: Noisy(),
 }

@@ -3,6 +3,7 @@ import json
 import pickle
 
 import pytest
+import torch
 from support import ids, listed, on_ranks
 
 import feedline
@@ -170,6 +171,7 @@ def test_another_batch_size_goes_on_at_the_same_sample(epochs):
     [
         (lambda: ids(11, 4, True), "length was 10 and is now 11"),
         (lambda: ids(10, 4), "order was 'shuffled' and is now 'sequential'"),
+        (lambda: fresh(repeats=3), "is now 'shuffled, repeats=3'"),
         (lambda: fresh(seed=5), "seed was 0 and is now 5"),
     ],
 )
@@ -202,3 +204,30 @@ def test_a_used_loader_can_be_copied(epochs, duplicate):
         listed(loader)
         with duplicate(loader) as other:
             assert listed(other) == listed(loader) == epochs[1]
+
+
+def test_a_peek_at_the_only_step_left_does_not_lose_the_loaded_position(epochs):
+    loader = resumed(state_after(2))
+    next(iter(loader))
+    for expected in epochs[0][2:], epochs[0]:
+        loader.set_epoch(0)
+        assert listed(loader) == expected
+
+
+def test_a_peek_inside_the_loop_leaves_the_state_alone():
+    loader = fresh()
+    batches = iter(loader)
+    next(batches), next(batches)
+    next(iter(loader))
+    assert place(loader) == (0, 8)
+
+
+@pytest.mark.parametrize("length", [6, 8, 10])
+def test_a_state_saved_after_the_data_changed_between_epochs_starts_the_next_one(length):
+    subset = torch.utils.data.Subset(range(20), range(8))
+    loader = feedline.Loader(subset, 4, True, num_workers=0)
+    listed(loader)
+    subset.indices = range(1, length + 1)
+    other = feedline.Loader(subset, 4, True, num_workers=0)
+    other.load_state_dict(loader.state_dict())
+    assert listed(other) == listed(loader)

@@ -210,9 +210,9 @@ def test_a_scaling_style_dataset_works_as_it_is():
         Loader(ScalingStyle(name="other"), 4, True, seed=9).load_state_dict(loader.state_dict())
 
 
-def test_a_lone_method_named_collate_is_not_taken_for_scalings():
+def test_without_ident_such_methods_are_not_taken_for_scalings():
     dataset = Calls(2, abs)
-    dataset.collate = lambda samples: None
+    dataset.collate = dataset.set_seed = lambda one: None
     assert only_batch(dataset, num_workers=0).tolist() == [0, 1]
 
 
@@ -271,3 +271,28 @@ def test_a_script_in_the_usual_style_needs_only_the_class_name_changed():
     assert all(sorted(one + other) == list(range(24)) for one, other in zip(first, second, strict=True))
     assert first[0] != first[1] != first[2]
     assert script(Loader, 0, 1)[0] == first[1:]
+
+
+class Precollated(Calls):
+    def __getitems__(self, indices):
+        return [torch.tensor(indices) + torch.rand(()), torch.tensor(indices)]
+
+
+def test_a_getitems_that_collates_keeps_its_labels():
+    dataset = Precollated(5, lambda index: (0.5, index))
+    batches = list(Loader(dataset, 3, collate_fn=lambda batch: batch, num_workers=0))
+    assert [labels.tolist() for _, labels in batches] == [[0, 1, 2], [3, 4]]
+    assert only_batch(data.ConcatDataset([dataset]), num_workers=0)[1].tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_subset_may_name_a_datasets_own_keys():
+    assert only_batch(data.Subset({100: 1, -1: 2}, [-1, 100]), num_workers=0).tolist() == [2, 1]
+
+
+def total(count):
+    return sum(int(batch.sum()) for batch in Loader(range(count), 2))
+
+
+def test_a_daemonic_process_reads_without_workers_by_default():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(total, [5]) == 10

@@ -104,7 +104,7 @@ def test_a_persistent_worker_killed_between_epochs_is_an_error_and_then_replaced
 
 def test_a_stalled_worker_times_out_naming_the_sample():
     with pytest.raises(feedline.WorkerError, match="Timed out after 2 s waiting for sample 5"):
-        list(Loader(Calls(10, partial(at_five, stall)), 2, num_workers=2, timeout=2))
+        list(Loader(Calls(10**6, partial(at_five, stall)), 50_000, num_workers=2, timeout=2))
 
 
 def stalling_folder(root):

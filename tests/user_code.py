@@ -1,10 +1,10 @@
 """Datasets as users write them. They live in a module so that spawned workers can import them."""
 
+import ctypes
 import dataclasses
 import os
 import random
 import signal
-import time
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +36,7 @@ def at_five(action, index):
 
 
 def stall():
-    time.sleep(600)
+    ctypes.PyDLL(None).sleep(600)  # holding the GIL, as some libraries do
 
 
 def die():

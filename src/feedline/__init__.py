@@ -7,8 +7,11 @@ from feedline.errors import ConfigError, FeedlineError, FeedlineWarning, SampleE
 
 if TYPE_CHECKING:
     from feedline.collectives import broadcast, broadcast_batches
+    from feedline.config import from_config
+    from feedline.image.mixup import Mixup
     from feedline.loader import Loader
     from feedline.sources.arrays import Arrays
+    from feedline.sources.cached import Cached
     from feedline.sources.fake import Fake
     from feedline.sources.folder import ImageFolder
     from feedline.sources.mnist import MNIST, FashionMNIST
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "MNIST",
     "Arrays",
+    "Cached",
     "ConfigError",
     "Fake",
     "FashionMNIST",
@@ -24,29 +28,36 @@ __all__ = [
     "FeedlineWarning",
     "ImageFolder",
     "Loader",
+    "Mixup",
     "SampleError",
     "StateError",
     "Topology",
     "WorkerError",
     "broadcast",
     "broadcast_batches",
+    "from_config",
 ]
 
 # Imported on first use, so that `import feedline` does not import torch.
 _HOMES = {
     "Arrays": "sources.arrays",
+    "Cached": "sources.cached",
     "Fake": "sources.fake",
     "FashionMNIST": "sources.mnist",
     "ImageFolder": "sources.folder",
     "Loader": "loader",
     "MNIST": "sources.mnist",
+    "Mixup": "image.mixup",
     "Topology": "topology",
     "broadcast": "collectives",
     "broadcast_batches": "collectives",
+    "from_config": "config",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "lightning":
+        return import_module("feedline.lightning")
     if name not in _HOMES:
         raise AttributeError(f"module 'feedline' has no attribute {name!r}")
     return getattr(import_module(f"feedline.{_HOMES[name]}"), name)

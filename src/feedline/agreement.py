@@ -1,5 +1,6 @@
 """Compares what every rank of a job is about to read."""
 
+import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 from feedline.errors import ConfigError
 from feedline.iteration import Setup
-from feedline.runtime.engine import Inline
+from feedline.runtime.feed import engine_for
 from feedline.runtime.packing import bytes_of
 from feedline.runtime.structure import map_tensors
 from feedline.sources.protocol import digest
@@ -51,7 +52,10 @@ def _report(setup: Setup, state: dict[str, Any]) -> dict[str, Any]:
             hashes.append(digest(bytes_of(tensor.detach().cpu().to_dense()).numpy()))
             return tensor
 
-        map_tensors(note, Inline(setup.work).submit(step)())
+        # By a worker, so that what the dataset opens on first use is not inherited by the later ones.
+        work = dataclasses.replace(setup.work, workers=min(setup.work.workers, 1))
+        with contextlib.closing(engine_for(work)(work)) as engine:
+            map_tensors(note, engine.submit(step)())
         report["first batch"] = digest(*hashes)
     return report | {_SHARE: plan.rank}
 

@@ -102,7 +102,7 @@ class _Line:
         block = self._receive(size, torch.uint8)
         skeleton, specs, devices = pickle.loads(block[:length].cpu().numpy().tobytes())
         tensors = [
-            block[start : start + size_of((shape, dtype))].view(dtype).view(shape).to(device)
+            block[start : start + size_of((shape, dtype))].view(dtype).view(shape).to(device, copy=True)
             for start, (shape, dtype), device in zip(_starts(length, specs), specs, devices, strict=False)
         ]
         value = unpack(skeleton, tensors)

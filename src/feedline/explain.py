@@ -23,7 +23,7 @@ def describe(setup: Setup) -> str:
     plan, work = setup.plan, setup.work
     lines = [
         f"Source: {type(work.reader.dataset).__name__}, {plan.order.size:,} samples.",
-        f"Order: {plan.order.kind}, seed {plan.order.seed}; {_TAILS[plan.tail]}.",
+        f"Order: {plan.order.describe()}, seed {plan.order.seed}; {_TAILS[plan.tail]}.",
         f"Steps: {plan.count():,} an epoch, of {plan.batch_size} samples on data-parallel rank {plan.rank} of "
         f"{plan.ranks} (global batch {plan.global_batch_size}).",
         *work.reader.explain(),
@@ -32,6 +32,8 @@ def describe(setup: Setup) -> str:
         lines.append(f"Not native: collate_fn {name_of(work.collate_fn)}.")
         if work.reader.layout is not None:
             lines.append(f"Why: {_COLLATE_REMEDY}.")
+    if work.mixer is not None:
+        lines.append("Native: Mixup." if work.is_native else "Not native: Mixup, on the caller's thread.")
     if setup.batch_transform is not None:
         lines.append(f"Not native: batch_transform {name_of(setup.batch_transform)}, on the caller's thread.")
     engine = engine_for(work)

@@ -1,8 +1,9 @@
 """One pass over a loader."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 
@@ -28,6 +29,8 @@ class Setup:
     delivery: Delivery
 
     def finish(self, batch: Any, step: Step) -> Any:
+        if self.work.mixer is not None and self.work.reads and not self.work.is_native:
+            batch = self.work.mixer(batch, step, in_place=False)  # the user's collate may return its dataset's memory
         if self.batch_transform is not None and self.work.reads:
             with globals_kept():
                 arguments = batch if isinstance(batch, tuple | list) else [batch]
@@ -43,6 +46,7 @@ class Owner(Protocol):
 
     _cursor: Cursor
     _spare: list[Feed]  # at most one: workers, and perhaps batches, kept from the last epoch
+    _iterations: "weakref.WeakSet[Iteration]"
 
     def __len__(self) -> int: ...
     def _begin(self) -> tuple[Setup, Place]: ...
@@ -61,6 +65,8 @@ class Iteration(Iterator[Any]):
         self._feed: Feed | None = None
         self._place = Place(0, 0)
         self._jumps_seen = self._requests_seen = 0
+        self._handed_over = 0
+        self._interrupted: Place | None = None  # where another iterator stood when this one began
         self._is_over = False
 
     def __len__(self) -> int:
@@ -68,8 +74,10 @@ class Iteration(Iterator[Any]):
 
     def __next__(self) -> Any:
         if self._is_over:
-            raise StopIteration
+            self._end()
         if self._setup is None:
+            if any(other._setup is not None and not other._is_over for other in self._loader._iterations):
+                self._interrupted = self._cursor.place
             self._setup, self._place = self._loader._begin()
             self._jumps_seen, self._requests_seen = self._cursor.jumps, self._cursor.requests
         setup = self._setup
@@ -77,14 +85,15 @@ class Iteration(Iterator[Any]):
             self._follow_jump()
         if setup.plan.count(self._place.position) == 0:
             self._finish(setup)
-            raise StopIteration
+            self._end()
         try:
             batch, step = self._take(setup)
         except BaseException:
             self.close()
             raise
+        self._handed_over += 1
         if step.steps_left:
-            self._cursor.place = self._place
+            self._cursor.move(self._place)
         else:
             self._finish(setup)
         return batch
@@ -96,6 +105,9 @@ class Iteration(Iterator[Any]):
             feed.close()
 
     def __del__(self) -> None:
+        is_peek = self._handed_over == 1 and not self._is_over and self._cursor.place is self._place
+        if is_peek and self._interrupted is not None and self._interrupted.epoch == self._place.epoch:
+            self._cursor.move(self._interrupted)
         if self._setup is not None and self._setup.work.persistent_workers and not self._setup.work.is_native:
             self._release()
 
@@ -127,15 +139,22 @@ class Iteration(Iterator[Any]):
         self.close()
 
     def _follow_jump(self) -> None:
-        self._jumps_seen = self._cursor.jumps
         if self._cursor.landing.epoch != self._place.epoch:
             self._is_over = True
             self._release()
             raise StopIteration
-        self._place = self._cursor.landing
+        self._jumps_seen, self._place = self._cursor.jumps, self._cursor.landing
+
+    def _end(self) -> NoReturn:
+        if self._jumps_seen == self._cursor.jumps:
+            self._cursor.forget_loaded()
+        self._jumps_seen = -1
+        raise StopIteration
 
     def _finish(self, setup: Setup) -> None:
         self._is_over = True
         self._cursor.finish(Place(self._place.epoch, setup.plan.order.length), self._requests_seen)
+        if self._handed_over > 1:  # a single batch may have been a peek
+            self._cursor.forget_loaded()
         self._release()
         setup.work.reader.end_epoch()

@@ -1,5 +1,7 @@
 """The loader: what replaces `DataLoader` and `DistributedSampler`."""
 
+import dataclasses
+import multiprocessing
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.context import BaseContext
@@ -12,7 +14,9 @@ from feedline import agreement, options, state
 from feedline.cursor import Cursor, Place
 from feedline.errors import ConfigError, warn, whole_number
 from feedline.explain import describe, warnings_for
+from feedline.image.mixup import Mixup
 from feedline.iteration import Iteration, Setup
+from feedline.order import Order
 from feedline.plan import Plan
 from feedline.runtime.cores import fair_share
 from feedline.runtime.delivery import Delivery, parse_device, parse_dtype
@@ -25,6 +29,7 @@ from feedline.sources.opaque import scaling_method
 from feedline.sources.protocol import Reader
 from feedline.stages import part_for
 from feedline.topology import Topology
+from feedline.views import BatchSamplerView, SamplerView
 
 _Sample = TypeVar("_Sample")
 
@@ -37,8 +42,7 @@ class Loader(Generic[_Sample]):
     are found at first use unless `topology` gives them. docs/reference.md describes every argument.
     """
 
-    _reader: Reader | None  # the latest, kept so that saving a state does not look at the whole dataset again
-    batch_sampler = None  # Lightning reads it from every evaluation loader that has a sampler
+    _epoch_view: tuple[Order, Reader] | None  # the data as it was when the running epoch began
 
     def __init__(
         self,
@@ -48,6 +52,7 @@ class Loader(Generic[_Sample]):
         *,
         global_batch_size: int | None = None,
         seed: int = 0,
+        repeats: float = 1,
         generator: torch.Generator | None = None,
         sampler: Any = None,
         batch_sampler: None = None,
@@ -79,11 +84,11 @@ class Loader(Generic[_Sample]):
         options.check_callable("collate_fn", collate_fn)
         options.check_callable("batch_transform", batch_transform)
         options.check_callable("worker_init_fn", worker_init_fn)
-        self._dataset = dataset
-        self._sampling = Sampling(shuffle, seed, generator, sampler)
+        self._dataset, self._generator = dataset, generator
+        self._sampling = Sampling(shuffle, seed, repeats, generator, sampler)
         self._sharding = Sharding(batch_size, global_batch_size, drop_last, pad, topology, self._sampling.distributed)
         # As on a DataLoader, these may be changed between epochs.
-        self.collate_fn = collate_fn
+        self.collate_fn = default_collate if collate_fn is None else collate_fn
         self.batch_transform = batch_transform
         self.pin_memory = pin_memory
         self.timeout = options.check_timeout(timeout)
@@ -94,7 +99,7 @@ class Loader(Generic[_Sample]):
         self._num_workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         self._dtype, self._device, self._channels_last = parse_dtype(dtype), parse_device(device), bool(channels_last)
         self._split_stages = split_stages
-        self._cursor = Cursor()
+        self._cursor = Cursor(self._sampling.requested_epoch() or 0)
         self._warned: set[str] = set()
         self._forget_runtime()
         if set_seed := scaling_method(dataset, "set_seed"):
@@ -126,7 +131,15 @@ class Loader(Generic[_Sample]):
     @property
     def sampler(self) -> Any:
         """The `DistributedSampler` that was passed; else an object with `set_epoch`, `len` and this rank's indices."""
-        return _Sampler(self) if self._sampling.distributed is None else self._sampling.distributed
+        return SamplerView(self) if self._sampling.distributed is None else self._sampling.distributed
+
+    @property
+    def batch_sampler(self) -> BatchSamplerView:
+        return BatchSamplerView(self)
+
+    @property
+    def generator(self) -> torch.Generator | None:
+        return self._generator
 
     @property
     def epoch(self) -> int:
@@ -150,20 +163,24 @@ class Loader(Generic[_Sample]):
         """Go on as if `steps` more batches had been handed over, without reading them; into later epochs if need be."""
         plan, cursor = self._plan(), self._synced_cursor()
         if whole_number("steps", steps, 0) and plan.count():
-            place = Place(*plan.place_after(*cursor.place, int(steps)))
+            start = plan.order.length if cursor.is_at_end else cursor.place.position
+            place = Place(*plan.place_after(cursor.place.epoch, start, int(steps)))
             cursor.jump(place, at_end=place.position == plan.order.length)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed over: plain, small, and equal on all ranks."""
-        reader = self._reader = self._reader or reader_for(self._dataset)
-        return state.save(self._synced_cursor().place, self._sampling.order(self._dataset), reader.fingerprint())
+        cursor = self._synced_cursor()
+        is_under_way = cursor.place.position > 0 and not cursor.is_at_end
+        order, reader = self._epoch_view if is_under_way and self._epoch_view else self._view()
+        place = cursor.place._replace(position=order.length) if cursor.is_at_end else cursor.place
+        return state.save(place, order, reader.fingerprint())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved place, at any batch size and on any number of ranks."""
-        order = self._sampling.order(self._dataset)
-        self._reader = reader_for(self._dataset)
-        place = state.restore(state_dict, order, self._reader.fingerprint())
+        order, reader = view = self._view()
+        place = state.restore(state_dict, order, reader.fingerprint())
         self._synced_cursor().jump(place, at_end=place.position == order.length)
+        self._epoch_view = view
 
     def check_ranks(self) -> None:
         """Raise on every rank, naming those that differ, unless all see the same data. Every rank must call it."""
@@ -187,7 +204,9 @@ class Loader(Generic[_Sample]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_spare", "_iterations", "_reader")}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_spare", "_iterations", "_epoch_view")
+        }
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
@@ -196,7 +215,10 @@ class Loader(Generic[_Sample]):
     def _forget_runtime(self) -> None:
         self._spare: list[Feed] = []
         self._iterations: weakref.WeakSet[Iteration] = weakref.WeakSet()
-        self._reader = None
+        self._epoch_view = None
+
+    def _view(self) -> tuple[Order, Reader]:
+        return self._sampling.order(self._dataset), reader_for(self._dataset)
 
     def _plan(self) -> Plan:
         return self._sharding.plan(self._sampling.order(self._dataset))
@@ -209,7 +231,8 @@ class Loader(Generic[_Sample]):
     def _setup(self) -> Setup:
         plan = self._plan()
         delivery = Delivery.here(self._dtype, self._channels_last, self._device, self.pin_memory)
-        # The user's batch transform must see what it would have seen from a DataLoader.
+        mixer = self.batch_transform._mixer(plan.order.seed) if type(self.batch_transform) is Mixup else None
+        # A batch transform must see what it would have seen from a DataLoader, so conversions wait until after it.
         is_final = self.batch_transform is None
         part = part_for(self._sharding.topology(), self._split_stages)
         has_collate = self.collate_fn is not None and self.collate_fn is not default_collate
@@ -218,7 +241,8 @@ class Loader(Generic[_Sample]):
             reads=part != "nothing",
             collate_fn=self.collate_fn if has_collate else scaling_method(self._dataset, "collate"),
             batch_size=plan.batch_size,
-            channels_last=self._channels_last and is_final,
+            channels_last=self._channels_last and (is_final or mixer is not None),
+            mixer=mixer,
             pinned_for=delivery.pinned_for,
             workers=self.num_workers,
             prefetch_factor=self.prefetch_factor,
@@ -227,32 +251,17 @@ class Loader(Generic[_Sample]):
             persistent_workers=self.persistent_workers,
             context=options.check_context(self.multiprocessing_context),
         )
-        return Setup(plan, work, self.batch_transform, part, delivery)
+        if self._num_workers is None and not work.is_native and multiprocessing.current_process().daemon:
+            work = dataclasses.replace(work, workers=0)  # such a process may have no children
+        return Setup(plan, work, None if mixer else self.batch_transform, part, delivery)
 
     def _begin(self) -> tuple[Setup, Place]:
         setup = self._setup()
-        self._reader = setup.work.reader
-        self._reader.begin_epoch()
+        self._epoch_view = setup.plan.order, setup.work.reader
+        setup.work.reader.begin_epoch()
         start = self._synced_cursor().begin()
         for topic, message in warnings_for(setup, start, self._cursor.restarts):
             if topic not in self._warned:
                 self._warned.add(topic)
                 warn(message)
         return setup, start
-
-
-class _Sampler:
-    """Where trainers look for `set_epoch`."""
-
-    def __init__(self, loader: Loader[Any]) -> None:
-        self._loader = loader
-
-    def set_epoch(self, epoch: int) -> None:
-        self._loader.set_epoch(epoch)
-
-    def __len__(self) -> int:
-        return self._loader._plan().sample_count()
-
-    def __iter__(self) -> Iterator[int]:
-        for step in self._loader._plan().steps(self._loader.epoch, 0):
-            yield from step.indices.tolist()

@@ -25,8 +25,11 @@ class Order:
     length: int  # positions in an epoch
     kind: Kind
     seed: int
+    repeats: float = 1  # each sample stands at this many positions in a row
 
     def indices(self, epoch: int, positions: Indices) -> Indices:
+        if self.repeats != 1:
+            positions = np.floor(positions / self.repeats).astype(np.int64)
         if self.kind == "sequential":
             return positions
         if self.kind == "with replacement":
@@ -38,6 +41,11 @@ class Order:
             chosen = laps == lap
             indices[chosen] = permute(places[chosen], self.size, derive(self.seed, "shuffle", epoch, lap))
         return indices
+
+    def describe(self) -> str:
+        """Saved in states, so a released wording must not change."""
+        kind = self.kind if self.length == self.size else f"{self.kind} from {self.size}"
+        return kind if self.repeats == 1 else f"{kind}, repeats={self.repeats:.15g}"
 
     def keys(self, epoch: int, positions: Indices) -> Keys:
         """The key from which everything random about each position's sample is drawn."""

@@ -1,6 +1,8 @@
 """Reads what torch's own samplers were asked to do. They are never run."""
 
+import math
 from collections.abc import Sized
+from numbers import Real
 from typing import Any
 
 import torch
@@ -10,20 +12,33 @@ from feedline.errors import ConfigError, whole_number
 from feedline.order import Kind, Order
 
 _INSTEAD = {
+    "RepeatAugSampler": "pass shuffle=True and repeats=",
+    "RASampler": "pass shuffle=True and repeats=",
+    "OrderedDistributedSampler": "leave it out: every loader is divided over the ranks",
     "SubsetRandomSampler": "pass torch.utils.data.Subset(dataset, indices) with shuffle=True",
     "BatchSampler": "pass its sampler as sampler=, with batch_size= and drop_last=",
 }
 _OTHERWISE = "use shuffle=True, or for a fixed list of indices pass torch.utils.data.Subset(dataset, indices)"
 
 
-class _SeenEpoch(int):
-    """Stands in a sampler's `epoch`, so that a later `set_epoch` shows even when it repeats the number."""
+class _CountedSetEpoch:
+    """Stands in for a sampler's `set_epoch`, so that a call shows even when it repeats the number."""
+
+    def __init__(self, sampler: DistributedSampler[Any]) -> None:
+        self.sampler = sampler
+        self.calls = 0
+
+    def __call__(self, epoch: int) -> None:
+        self.sampler.epoch = epoch
+        self.calls += 1
 
 
 class Sampling:
     """The order that `shuffle`, `seed`, `generator` and `sampler` describe together."""
 
-    def __init__(self, shuffle: Any, seed: int, generator: torch.Generator | None, sampler: Any) -> None:
+    def __init__(
+        self, shuffle: Any, seed: int, repeats: float, generator: torch.Generator | None, sampler: Any
+    ) -> None:
         if isinstance(shuffle, str) or shuffle not in (None, True, False):
             raise ConfigError(f"shuffle={shuffle!r} is not an order; use True or False.")
         if sampler is not None and type(sampler) not in (DistributedSampler, RandomSampler, SequentialSampler):
@@ -34,11 +49,14 @@ class Sampling:
             )
         if shuffle and sampler is not None:
             raise ConfigError("shuffle=True and sampler= both set the order; leave shuffle out.")
-        self._sampler = sampler
-        self._seen: _SeenEpoch | None = None
+        if not isinstance(repeats, Real) or not 1 <= float(repeats) < math.inf:
+            raise ConfigError(f"repeats={repeats!r} is not a number of copies; use 1 (no repetition) or more.")
+        self._sampler: Any = sampler
+        self._repeats: float = float(repeats)
+        self._seen: tuple[int, int] | None = None
         self.distributed: DistributedSampler[Any] | None = sampler if type(sampler) is DistributedSampler else None
-        self.shuffled = bool(shuffle or type(sampler) is RandomSampler or getattr(sampler, "shuffle", False))
-        self.seed = _choose_seed(whole_number("seed", seed), generator, sampler)
+        self.shuffled: bool = bool(shuffle or type(sampler) is RandomSampler or getattr(sampler, "shuffle", False))
+        self.seed: int = _choose_seed(whole_number("seed", seed), generator, sampler)
 
     def order(self, dataset: Sized) -> Order:
         sampler, size = self._sampler, len(dataset)
@@ -50,19 +68,20 @@ class Sampling:
                     "dataset, and use torch.utils.data.Subset to read a part."
                 )
         kind: Kind = "shuffled" if self.shuffled else "sequential"
+        length = size
         if type(sampler) is RandomSampler:
-            return Order(size, sampler.num_samples, "with replacement" if sampler.replacement else kind, self.seed)
-        return Order(size, size, kind, self.seed)
+            length, kind = sampler.num_samples, "with replacement" if sampler.replacement else kind
+        return Order(size, length, kind, self.seed, self._repeats)
 
     def requested_epoch(self) -> int | None:
         """The epoch that the user's sampler was set to since the last look, if it was."""
-        sampler = self.distributed
-        if sampler is None or sampler.epoch is self._seen:
+        if self.distributed is None:
             return None
-        if not isinstance(sampler.epoch, _SeenEpoch):
-            sampler.epoch = _SeenEpoch(whole_number("epoch", sampler.epoch, 0))
-        self._seen = sampler.epoch
-        return int(self._seen)
+        sampler = self._sampler
+        if not isinstance(sampler.set_epoch, _CountedSetEpoch) or sampler.set_epoch.sampler is not sampler:
+            sampler.set_epoch = _CountedSetEpoch(sampler)
+        seen, self._seen = self._seen, (sampler.set_epoch.calls, whole_number("epoch", sampler.epoch, 0))
+        return None if seen == self._seen else self._seen[1]
 
 
 def _choose_seed(seed: int, generator: torch.Generator | None, sampler: Any) -> int:

@@ -16,7 +16,7 @@ VERSION = 1
 _REMEDIES = {
     "length": "use the same data",
     "source": "use the same files, labels and subset",
-    "order": "pass the same shuffle or sampler",
+    "order": "pass the same shuffle, repeats and sampler",
     "seed": "pass the same seed",
 }
 
@@ -28,7 +28,7 @@ def save(place: Place, order: Order, source: str) -> dict[str, Any]:
         "position": place.position,
         "length": order.length,
         "source": source,
-        "order": order.kind if order.length == order.size else f"{order.kind} from {order.size}",
+        "order": order.describe(),
         "seed": order.seed,
     }
 

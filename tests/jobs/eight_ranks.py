@@ -1,6 +1,7 @@
 """A 2 x 2 x 2 job in which only each tensor-parallel group's first rank reads. Every rank checks what it gets."""
 
 import functools
+import io
 from unittest import mock
 
 import pytest
@@ -38,6 +39,7 @@ def any_nesting_is_carried_exactly_in_two_messages(topology):
     with mock.patch.object(dist, "isend", wraps=dist.isend) as counted:
         received = broadcast(dict(value) if topology.tensor_rank == 0 else None, topology)
     assert counted.call_count == (0 if topology.tensor_rank else 2)
+    torch.save(received, io.BytesIO())  # refuses tensors of several dtypes that share memory
     record = received.pop("record")
     assert (record.tokens.tolist(), record.weight, record.note) == ([0, 1, 2], 0.25, "text")
     del value["record"]

@@ -2,17 +2,16 @@
 
 import os
 import sys
-import time
 
 from support import augment
-from user_code import Calls
+from user_code import Calls, stall
 
 import feedline
 
 
 def announce_and_stall(*_):
     os.write(1, b"stuck\n")
-    time.sleep(600)
+    stall()
 
 
 def main(way, folder):

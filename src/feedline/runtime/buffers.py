@@ -32,7 +32,7 @@ class Buffers:
         # The storage holds `lease`, so the block comes back only once no tensor, view or array can reach it.
         lease = block[:size]
         weakref.finalize(lease, self._idle.append, block).atexit = False
-        return torch.from_numpy(lease).view(dtype).view(shape)
+        return torch.from_numpy(lease).view(dtype).view(shape).detach()  # a view would refuse detach_()
 
     def _take(self, size: int) -> NDArray[np.uint8]:
         for _ in range(len(self._idle)):

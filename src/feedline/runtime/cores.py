@@ -1,6 +1,7 @@
-"""How many cores this process may fairly use."""
+"""How many cores, and how much memory, this process may fairly use."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +17,7 @@ _LOCAL_RANK_COUNTS = (
     "SLURM_STEP_TASKS_PER_NODE",
     "SLURM_NTASKS_PER_NODE",
 )
+_MEMORY_LIMITS = ("memory.max", "memory.limit_in_bytes")
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -25,6 +27,14 @@ def fair_share() -> int:
     # A launcher that pins each rank has divided the cores already, so what the ranks share is the launcher's.
     shared = min([len(own | _affinity(os.getppid())), *_quotas()])
     return max(1, min(len(own), int(shared / _local_ranks())))
+
+
+def memory_share() -> int:
+    """Bytes, of the memory that is free now."""
+    available = re.search(r"MemAvailable:\s*(\d+) kB", _read(Path("/proc/meminfo")))
+    free = int(available[1]) * 1024 if available else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    limits = (_read(folder / name).strip() for folder in _cgroups("memory") for name in _MEMORY_LIMITS)
+    return min([free, *(int(limit) for limit in limits if limit.isdecimal())]) // _local_ranks()
 
 
 def _affinity(pid: int) -> set[int]:
@@ -45,18 +55,22 @@ def _local_ranks() -> int:
 
 
 def _quotas() -> Iterator[float]:
-    """The CPU limit, in cores, of each cgroup (v1 or v2) that this process is in or below."""
+    """The CPU limits, in cores."""
+    for folder in _cgroups("cpu"):
+        limit = _read(folder / "cpu.max").split() or [
+            _read(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        ]
+        if len(limit) == 2 and all(number.isdecimal() for number in limit):
+            yield int(limit[0]) / int(limit[1])
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folder of each cgroup, v1 or v2, that this process is in or below."""
     for line in _read(_OWN_CGROUPS).splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (_CGROUPS / controllers / each for each in (group, *group.parents)):
-            limit = _read(folder / "cpu.max").split() or [
-                _read(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-            ]
-            if len(limit) == 2 and all(number.isdecimal() for number in limit):
-                yield int(limit[0]) / int(limit[1])
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (_CGROUPS / controllers / each for each in (group, *group.parents))
 
 
 def _read(path: Path) -> str:

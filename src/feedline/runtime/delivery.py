@@ -34,12 +34,10 @@ class Delivery:
         return Delivery(dtype, channels_last, gpu if to_cuda else device, gpu)
 
     def deliver(self, batch: Any) -> Any:
-        if self.dtype is not None or self.channels_last:
-            if isinstance(batch, tuple | list) and batch:
-                batch = like(batch, [map_tensors(self._convert, batch[0]), *batch[1:]])
-            else:
-                batch = map_tensors(self._convert, batch)
-        return self.move(batch)
+        # What the native path has not converted already is quicker to convert on the device.
+        if self.device is not None and self.device.type == "cuda":
+            return self._convert_inputs(self.move(batch))
+        return self.move(self._convert_inputs(batch))
 
     def move(self, value: Any) -> Any:
         if self.device is not None and self.device.type != "cpu":
@@ -47,6 +45,13 @@ class Delivery:
         if self.pinned_for is not None:
             return map_tensors(lambda part: part.pin_memory(), value, "pin_memory")
         return value
+
+    def _convert_inputs(self, batch: Any) -> Any:
+        if self.dtype is None and not self.channels_last:
+            return batch
+        if isinstance(batch, tuple | list) and batch:
+            return like(batch, [map_tensors(self._convert, batch[0]), *batch[1:]])
+        return map_tensors(self._convert, batch)
 
     def _convert(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.dtype is not None and tensor.is_floating_point():

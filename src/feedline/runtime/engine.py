@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from feedline.errors import WorkerError
+from feedline.image.mixup import Mixer
 from feedline.plan import Step
 from feedline.runtime.buffers import Buffers
 from feedline.runtime.samplewise import Samplewise
@@ -29,6 +30,7 @@ class Work:
     collate_fn: Callable[[list[Any]], Any] | None
     batch_size: int
     channels_last: bool
+    mixer: Mixer | None
     pinned_for: torch.device | None
     workers: int
     prefetch_factor: int
@@ -96,7 +98,7 @@ class Assembly:
 
     def __init__(self, work: Work, buffers: Buffers, step: Step) -> None:
         assert work.reader.layout is not None
-        self._reader, self._step = work.reader, step
+        self._reader, self._mixer, self._step = work.reader, work.mixer, step
         fields, self._bare = work.reader.layout
         self._tensors: list[torch.Tensor] = []
         for shape, dtype in fields:
@@ -114,7 +116,8 @@ class Assembly:
         self._reader.fill(Run(self._columns, rows, step.indices[start:stop], step.keys[start:stop], watch))
 
     def batch(self) -> Any:
-        return self._tensors[0] if self._bare else self._tensors
+        batch = self._tensors[0] if self._bare else self._tensors
+        return batch if self._mixer is None else self._mixer(batch, self._step, in_place=True)
 
 
 class Inline:

@@ -66,12 +66,13 @@ class Processes:
 
 
 class _Link:
-    """The loader's side of one worker. A thread takes in its answers, so that they are ready when asked for."""
+    """The loader's side of one worker. Threads send and receive, so that only the wait for a batch ever blocks."""
 
     def __init__(self, work: Work, context: Any, assignment: Assignment, number: int, offsets: dict[int, int]) -> None:
         self._work, self._number, self._progress = work, number, assignment.progress
         self._expected: SimpleQueue[tuple[Step, Pending] | None] = SimpleQueue()
-        self._receiver: threading.Thread | None = None
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
         self._parcel = _Parcel(assignment, context.get_start_method())
         self.channel, theirs = Channel.open()
         inherited = assignment if context.get_start_method() == "fork" else self._parcel
@@ -86,21 +87,24 @@ class _Link:
 
     def connect(self, buffers: Buffers) -> None:
         if self._parcel.contents:
-            self._send(self._parcel.contents)
+            self._outbox.put(self._parcel.contents)
             self._parcel.contents = b""
-        self._receiver = threading.Thread(target=self._receive, args=(buffers,), name=self._process.name, daemon=True)
-        self._receiver.start()
+        for job in self._send, lambda: self._receive(buffers):
+            self._threads.append(threading.Thread(target=job, name=self._process.name, daemon=True))
+            self._threads[-1].start()
 
     def request(self, step: Step) -> Callable[[], Any]:
         pending = Pending()
         self._expected.put((step, pending))
-        self._send(pickle.dumps(step, pickle.HIGHEST_PROTOCOL))
+        self._outbox.put(pickle.dumps(step, pickle.HIGHEST_PROTOCOL))
         return lambda: pending.wait(self._work.timeout, lambda: self._busy_with(step))
 
     def end(self, deadline: float) -> None:
         self._expected.put(None)
-        if self._receiver not in (None, threading.current_thread()):  # the garbage collector may close from any thread
-            self._receiver.join(2 * GRACE_SECONDS)
+        self._outbox.put(None)
+        for thread in self._threads:
+            if thread.is_alive() and thread is not threading.current_thread():  # any thread may collect garbage
+                thread.join(2 * GRACE_SECONDS)
         self._process.join(max(0.0, deadline - time.monotonic()))
         if self._process.is_alive():
             self._process.kill()
@@ -109,9 +113,10 @@ class _Link:
         with contextlib.suppress(ValueError):  # stuck in the kernel, and will go when it can
             self._process.close()
 
-    def _send(self, data: bytes) -> None:
+    def _send(self) -> None:
         with contextlib.suppress(OSError):  # the receiver reports a dead worker, at that worker's batch
-            self.channel.send_bytes(data)
+            while (data := self._outbox.get()) is not None:
+                self.channel.send_bytes(data)
 
     def _receive(self, buffers: Buffers) -> None:
         while (expected := self._expected.get()) is not None:

@@ -18,41 +18,53 @@ class Samplewise:
     def __init__(self, reader: Reader, collate_fn: Callable[[list[Any]], Any] | None, buffers: Buffers) -> None:
         self._reader = reader
         self._collate = default_collator(buffers) if collate_fn is None else collate_fn
-        self._reads_together = reader.reads_together
+        self._draws_together = False
 
     def batch(self, step: Step, progress: MutableSequence[int], slot: int) -> Any:
         """The collated batch. Meanwhile `progress[slot]` is the index being read. The generators are left keyed."""
-        samples = self._together(step, progress, slot) if self._reads_together else None
-        if samples is None:
-            samples = self._one_by_one(step, progress, slot)
+        if self._reader.reads_together:
+            samples = self._together(step, progress, slot)
+        else:
+            samples = self._one_by_one(self._reader.sample, step, progress, slot)
         return run_on_batch(step, "collate", self._collate, samples)
 
-    def _one_by_one(self, step: Step, progress: MutableSequence[int], slot: int) -> list[Any]:
+    def _one_by_one(
+        self, read: Callable[[int, int], Any], step: Step, progress: MutableSequence[int], slot: int
+    ) -> list[Any]:
         samples = []
         for index, key in zip(step.indices.tolist(), step.keys.tolist(), strict=True):
             progress[slot] = index
             seed_globals(key)
             try:
-                samples.append(self._reader.sample(index, key))
+                samples.append(read(index, key))
             except Exception as error:
                 raise named(error, self._reader.name(index)) from error
         progress[slot] = BETWEEN_SAMPLES
         return samples
 
     def _together(self, step: Step, progress: MutableSequence[int], slot: int) -> Any:
-        """The samples from `__getitems__`; None if it drew random numbers, which must be keyed sample by sample."""
+        """The samples from `__getitems__`: in one call, unless it draws random numbers, which are keyed by sample."""
+
+        def singly() -> list[Any]:
+            return self._one_by_one(lambda index, key: self._reader.together([index]), step, progress, slot)
+
+        if self._draws_together:
+            return [sample for (sample,) in singly()]
         seed_globals(derive(int(step.keys[0]), "__getitems__"))
         before = global_states()
         try:
             samples = self._reader.together(step.indices.tolist())
         except Exception as error:
-            self._one_by_one(step, progress, slot)  # names the sample, if one is to blame
+            singly()  # names the sample, if one is to blame
             raise named(error, name_batch(step)) from error
-        is_collated = not isinstance(samples, list) or len(samples) != len(step.indices)
-        if is_collated or not were_drawn_from(before):
+        if not isinstance(samples, list) or len(samples) != len(step.indices) or not were_drawn_from(before):
             return samples
-        self._reads_together = False
-        return None
+        singles = singly()
+        # A batch that is already collated, such as [inputs, targets], has the right length only by chance.
+        if any(len(single) != 1 for single in singles):
+            return samples
+        self._draws_together = len(singles) > 1
+        return [sample for (sample,) in singles]
 
 
 def run_on_batch(step: Step, purpose: str, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -82,10 +82,14 @@ class _Job:
             if self._unfinished:
                 return
         finished, self._assembly = self._assembly, None
-        if self._errors or finished is None:
-            self.pending.settle(None, self._errors[min(self._errors)])  # the same error, however the threads fell
+        try:
+            if self._errors or finished is None:
+                raise self._errors[min(self._errors)]  # the same error, however the threads fell
+            batch = finished.batch()
+        except BaseException as error:
+            self.pending.settle(None, error)
         else:
-            self.pending.settle(finished.batch())
+            self.pending.settle(batch)
 
     def stuck_on(self, work: Work) -> str:
         for watch in list(self._unfinished.values()):

@@ -1,7 +1,9 @@
 """The life of one worker process."""
 
 import contextlib
+import fcntl
 import gc
+import multiprocessing
 import os
 import pickle
 import signal
@@ -46,6 +48,7 @@ def serve(end: socket.socket, assignment: Assignment | None, number: int, count:
     """Answer each step with its batch or a `Failure`. Without an `assignment`, it is the first message."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the loader's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _die_with_parent()
     gc.freeze()  # a collection would write to, and so copy, every inherited object
     torch.set_num_threads(1)
     reopen(offsets)
@@ -66,6 +69,15 @@ def serve(end: socket.socket, assignment: Assignment | None, number: int, count:
                 channel.send(Failure.of(error, place, f"worker {number}"))
     if worker is not None:
         worker.reader.end_epoch()
+
+
+def _die_with_parent() -> None:
+    """On Linux, SIGIO ends this process when the loader's has gone, even if the user's code holds the GIL."""
+    parent = multiprocessing.parent_process()
+    if parent is not None and sys.platform == "linux":
+        signal.signal(signal.SIGIO, signal.SIG_DFL)
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, fcntl.fcntl(parent.sentinel, fcntl.F_GETFL) | os.O_ASYNC)
 
 
 def _listen(channel: Channel, inbox: SimpleQueue[bytearray | None]) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from feedline.errors import ConfigError
 from feedline.order import Indices
+from feedline.sources.opaque import OpaqueReader
 from feedline.sources.protocol import Reader, Run, digest
 
 
@@ -33,6 +34,9 @@ class _Combined(Reader):
         part, inner = self._locate(index)
         return part.shape_of(inner, key)
 
+    def leaves(self) -> list[Reader]:
+        return [leaf for part in self._parts for leaf in part.leaves()]
+
     def name(self, index: int) -> str:
         part, inner = self._locate(index)
         return f"{super().name(index)}, which is {part.name(inner)} of the {type(part.dataset).__name__}"
@@ -58,12 +62,13 @@ class _Combined(Reader):
 class SubsetReader(_Combined):
     def __init__(self, dataset: Any, whole: Reader, chosen: Indices) -> None:
         super().__init__(dataset, [whole])
-        size = len(whole.dataset)
-        if (outside := chosen[(chosen < -size) | (chosen >= size)]).size:
-            raise ConfigError(f"The Subset has index {outside[0]} and its dataset has {size} samples; leave it out.")
-        self._whole = whole
-        self._chosen = np.where(chosen < 0, chosen + size, chosen)
-        self._digest = digest(self._chosen)
+        self._whole, self._chosen = whole, chosen
+        if not isinstance(whole, OpaqueReader):  # whose keys need not be positions
+            size = len(whole.dataset)
+            if (outside := chosen[(chosen < -size) | (chosen >= size)]).size:
+                raise ConfigError(f"The Subset has index {outside[0]} and its dataset has {size} samples; remove it.")
+            self._chosen = np.where(chosen < 0, chosen + size, chosen)
+        self._digest = digest(chosen)
         self.reads_together = whole.reads_together
 
     def _locate(self, index: int) -> tuple[Reader, int]:

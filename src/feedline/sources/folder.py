@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from feedline.errors import ConfigError, warn, whole_number
-from feedline.image.recognize import Transform
+from feedline.image.recognize import Transform, check_callable
 from feedline.image.reference import open_rgb
 from feedline.sources import scan
 from feedline.sources.image_files import ImageFileReader, unreadable
@@ -30,9 +30,7 @@ class ImageFolder(Source):
         *,
         classes: Sequence[str] | Mapping[str, int] | None = None,
     ) -> None:
-        for name, function in ("transform", transform), ("target_transform", target_transform):
-            if function is not None and not callable(function):
-                raise ConfigError(f"{name}={function!r} is not callable; put several transforms in a Compose.")
+        check_callable(transform=transform, target_transform=target_transform)
         self.root = os.path.expanduser(os.fsdecode(root))
         self.transform = transform
         self.target_transform = target_transform

@@ -14,6 +14,7 @@ from feedline.image.recognize import Translation, name_of, recognize
 from feedline.image.reference import to_image
 from feedline.image.renderer import Renderer, native_missing
 from feedline.image.seek_store import SeekStore
+from feedline.sources.pixel_cache import PixelCache
 from feedline.sources.protocol import Field, Layout, Reader
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -70,13 +71,25 @@ class ImageReader(Reader):
         if missing := native_missing():
             _warn_of_pillow(missing)
 
+    def cache_key(self) -> Any:
+        """Equal while the images that `use_cache` would keep stay the same; None if there is nothing to keep."""
+        return None
+
+    def use_cache(self, cache: PixelCache, first_slot: int) -> None:
+        """Keep sample i in slot `first_slot + i`."""
+        raise NotImplementedError
+
     @cached_property
     def _renderer(self) -> Renderer:
-        return Renderer(self._translation.geometry, _bits(self._table), self.store)
+        return self._renderer_from(0, self._table)
 
     @cached_property
     def _batch_renderer(self) -> Renderer:
-        return Renderer(self._translation.geometry, _bits(self._batch_table), self.store)
+        return self._renderer_from(0, self._batch_table)
+
+    def _renderer_from(self, step: int, table: torch.Tensor | None) -> Renderer:
+        """Does the known work that is left once the first `step` steps of the geometry are done."""
+        return Renderer(self._translation.geometry[step:], _bits(table), self.store)
 
     def _wrap(self, rendered: NDArray[Any]) -> Any:
         """What the known transforms would have returned."""

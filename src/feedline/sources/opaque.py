@@ -5,16 +5,11 @@ from typing import Any
 
 from feedline.sources.protocol import Reader, digest
 
-_SCALING_METHODS = ("collate", "ident", "set_seed")
-
 
 class OpaqueReader(Reader):
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
         self.reads_together = callable(getattr(dataset, "__getitems__", None))
-
-    def sample(self, index: int, key: int) -> Any:
-        return self.dataset.__getitems__([index])[0] if self.reads_together else self.dataset[index]
 
     def together(self, indices: list[int]) -> Any:
         return self.dataset.__getitems__(indices)
@@ -25,6 +20,6 @@ class OpaqueReader(Reader):
 
 
 def scaling_method(dataset: Any, name: str) -> Callable[..., Any] | None:
-    """`collate` or `set_seed` of a Scaling-style dataset. One such name alone may mean something else."""
-    methods = {each: method for each in _SCALING_METHODS if callable(method := getattr(dataset, each, None))}
-    return methods.get(name) if len(methods) > 1 else None
+    """`collate` or `set_seed` of a Scaling-style dataset. Without `ident`, such a name may mean something else."""
+    method = getattr(dataset, name, None) if callable(getattr(dataset, "ident", None)) else None
+    return method if callable(method) else None

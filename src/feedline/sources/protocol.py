@@ -68,6 +68,10 @@ class Reader:
         """The shape that this sample has in the field whose shape the layout leaves open."""
         raise NotImplementedError
 
+    def leaves(self) -> list["Reader"]:
+        """The readers that do this one's work: itself, unless it only maps indices."""
+        return [self]
+
     def name(self, index: int) -> str:
         return f"sample {index}"
 

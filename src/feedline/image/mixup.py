@@ -1,0 +1,169 @@
+"""Mixup and CutMix, with timm's arguments and Feedline's keys."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Literal
+
+import torch
+
+from feedline.errors import ConfigError, whole_number
+from feedline.image.mixing import Mix, mix_batch
+from feedline.keys import Draws, derive, word
+from feedline.plan import Step
+
+_MODES = ("batch", "pair", "elem")
+
+
+class Mixup:
+    """Mixes each image with the one half a batch away, and gives soft targets of shape (batch, num_classes).
+
+    Pass it as `batch_transform=`. The global batches are then the same at any world size while local ones are even.
+    Its attributes, `mixup_enabled` among them, may be changed between epochs.
+    """
+
+    def __init__(
+        self,
+        mixup_alpha: float = 1.0,
+        cutmix_alpha: float = 0.0,
+        cutmix_minmax: Sequence[float] | None = None,
+        prob: float = 1.0,
+        switch_prob: float = 0.5,
+        mode: Literal["batch", "pair", "elem"] = "batch",
+        correct_lam: bool = True,
+        label_smoothing: float = 0.1,
+        num_classes: int = 1000,
+        multi_label: bool = False,
+    ) -> None:
+        self.mixup_alpha = mixup_alpha
+        self.cutmix_alpha = cutmix_alpha if cutmix_minmax is None else 1.0
+        self.cutmix_minmax = cutmix_minmax
+        self.mix_prob = prob
+        self.switch_prob = switch_prob
+        self.mode = mode
+        self.correct_lam = correct_lam
+        self.label_smoothing = label_smoothing
+        self.num_classes = num_classes
+        self.multi_label = multi_label
+        self.mixup_enabled = True
+        self._mixer(0)
+
+    def __call__(self, images: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Mix a copy of one batch outside a loader, drawing from torch's generator."""
+        key = int(torch.randint(2**62, (), device="cpu"))
+        return self._mixer(0).mix(images.clone(), labels, key, [word(key, row) for row in range(len(images))])
+
+    def _mixer(self, seed: int) -> "Mixer":
+        if self.mode not in _MODES:
+            raise ConfigError(f"mode={self.mode!r} is not a Mixup mode; use one of {', '.join(_MODES)}.")
+        mixer = Mixer(
+            seed=seed,
+            mixup_alpha=_number("mixup_alpha", self.mixup_alpha, math.inf),
+            cutmix_alpha=_number("cutmix_alpha", self.cutmix_alpha, math.inf),
+            sides=None if self.cutmix_minmax is None else _sides(self.cutmix_minmax),
+            probability=_number("prob", self.mix_prob, 1) if self.mixup_enabled else 0.0,
+            switch_probability=_number("switch_prob", self.switch_prob, 1),
+            mode=self.mode,
+            corrects=bool(self.correct_lam),
+            smoothing=_number("label_smoothing", self.label_smoothing, 1),
+            classes=whole_number("num_classes", self.num_classes, 1),
+            multi_label=bool(self.multi_label),
+        )
+        if mixer.probability and not (mixer.mixup_alpha or mixer.cutmix_alpha):
+            raise ConfigError(
+                "mixup_alpha=0 and cutmix_alpha=0 leave nothing to mix with; make one positive, or pass prob=0."
+            )
+        return mixer
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """A `Mixup`'s settings at the start of an iteration. A released seed keeps these draws."""
+
+    seed: int
+    mixup_alpha: float
+    cutmix_alpha: float
+    sides: tuple[float, float] | None
+    probability: float
+    switch_probability: float
+    mode: str
+    corrects: bool
+    smoothing: float
+    classes: int
+    multi_label: bool
+
+    def __call__(self, batch: Any, step: Step, in_place: bool) -> list[Any]:
+        if not (isinstance(batch, tuple | list) and len(batch) > 1 and all(map(torch.is_tensor, batch[:2]))):
+            raise ConfigError(
+                f"Mixup needs batches of (images, labels) and got a {type(batch).__name__}; reshape them."
+            )
+        images, labels, *others = batch
+        key = derive(self.seed, "mixup", step.epoch, step.begin)
+        return [*self.mix(images if in_place else images.clone(), labels, key, step.keys.tolist()), *others]
+
+    def mix(
+        self, images: torch.Tensor, labels: torch.Tensor, batch_key: int, keys: Sequence[int]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.cutmix_alpha and images.ndim < 3:
+            raise ConfigError(f"CutMix needs images and the batch has shape {tuple(images.shape)}; use cutmix_alpha=0.")
+        size, half = images.shape[-2:], len(keys) // 2
+        if self.mode == "batch":
+            mixes = [self._draw(batch_key, size)] * len(keys)
+        else:
+            if self.mode == "pair":
+                keys = [*keys[:half], *keys[:half], *keys[2 * half :]]
+            drawn = {key: self._draw(derive(key, "mixup"), size) for key in dict.fromkeys(keys)}
+            mixes = [drawn[key] for key in keys]
+        return mix_batch(images, labels, mixes, self.classes, self.smoothing, self.multi_label)
+
+    def _draw(self, key: int, size: Sequence[int]) -> Mix:
+        draws = Draws(key, 0)
+        if draws.uniform() >= self.probability:
+            return Mix(1.0)
+        switches = draws.uniform() < self.switch_probability
+        if not (self.cutmix_alpha and (switches or not self.mixup_alpha)):
+            return Mix(_symmetric_beta(self.mixup_alpha, draws))
+        share = _symmetric_beta(self.cutmix_alpha, draws)
+        rows, columns = (self._span(side, share, draws) for side in size)
+        if self.corrects or self.sides is not None:
+            share = 1 - (rows.stop - rows.start) * (columns.stop - columns.start) / math.prod(size)
+        return Mix(share, (rows, columns))
+
+    def _span(self, side: int, share: float, draws: Draws) -> slice:
+        if self.sides is not None:
+            shortest, longest = (int(side * fraction) for fraction in self.sides)
+            length = shortest + draws.below(longest - shortest)
+            start = draws.below(side - length + 1)
+            return slice(start, start + length)
+        length, centre = int(side * math.sqrt(1 - share)), draws.below(side)
+        return slice(max(centre - length // 2, 0), min(centre + (length + 1) // 2, side))
+
+
+def _symmetric_beta(alpha: float, draws: Draws) -> float:
+    """x / (x + y) for two gamma draws, taken through logarithms, since both underflow for a small alpha."""
+    return 0.5 + 0.5 * math.tanh((_log_gamma_draw(alpha, draws) - _log_gamma_draw(alpha, draws)) / 2)
+
+
+def _log_gamma_draw(shape: float, draws: Draws) -> float:
+    """Marsaglia and Tsang's method for shape + 1, brought down to `shape` by a power of a uniform draw."""
+    scale = shape + 2 / 3
+    while True:
+        normal = math.sqrt(-2 * math.log(1 - draws.uniform())) * math.cos(2 * math.pi * draws.uniform())
+        cube = (1 + normal / math.sqrt(9 * scale)) ** 3
+        if cube > 0 and math.log(1 - draws.uniform()) < normal**2 / 2 + scale * (1 - cube + math.log(cube)):
+            return math.log(scale * cube) + math.log(1 - draws.uniform()) / shape
+
+
+def _number(name: str, value: Any, most: float) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) <= most or math.isinf(value):
+        limit = "or more" if most == math.inf else f"to {most}"
+        raise ConfigError(f"{name}={value!r} is out of range; use a number from 0 {limit}.")
+    return float(value)
+
+
+def _sides(minmax: Any) -> tuple[float, float]:
+    if not isinstance(minmax, Sequence) or len(minmax) != 2:
+        raise ConfigError(f"cutmix_minmax={minmax!r} is not a pair; use two fractions of a side, such as (0.2, 0.8).")
+    longest = _number("cutmix_minmax[1]", minmax[1], 1)
+    return _number("cutmix_minmax[0]", minmax[0], longest), longest

@@ -1,0 +1,79 @@
+"""Memory for decoded images, shared by a rank's threads and worker processes. It is gone when they are."""
+
+import fcntl
+import mmap
+import os
+import struct
+import tempfile
+import threading
+import weakref
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+
+from feedline.image.reference import Pixels
+
+_SHAPE = struct.Struct("3q")
+
+
+class PixelCache:
+    """A table of offsets, then the images in the order they came, each after its shape. Nothing is ever removed."""
+
+    def __init__(self, slots: int, max_bytes: int, inherited: Any = None) -> None:
+        self._slots, self.max_bytes = slots, max_bytes
+        self._start = 8 * (slots + 2)
+        size = self._start + max_bytes + _SHAPE.size * slots
+        self._file = _nameless_file(size) if inherited is None else inherited.detach()
+        weakref.finalize(self, os.close, self._file)
+        self._memory = mmap.mmap(self._file, size)
+        table = np.frombuffer(self._memory, np.int64, slots + 2)
+        self._totals, self._offsets = table[:2], table[2:]  # images and their bytes; zero for an empty slot
+        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
+        self._has_refused = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PixelCache, (self._slots, self.max_bytes, reduction.DupFd(self._file))
+
+    @property
+    def is_full(self) -> bool:
+        return self._has_refused or int(self._totals[1]) >= self.max_bytes
+
+    def describe(self) -> str:
+        images, used = self._totals.tolist()
+        return f"{images:,} images in {used / 1e6:,.1f} of {self.max_bytes / 1e6:,.1f} MB"
+
+    def get(self, slot: int) -> Pixels | None:
+        offset = int(self._offsets[slot])
+        if not offset:
+            return None
+        return np.ndarray(_SHAPE.unpack_from(self._memory, offset), np.uint8, self._memory, offset + _SHAPE.size)
+
+    def put(self, slot: int, pixels: Pixels) -> None:
+        """Keep `pixels` if they fit."""
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            fcntl.lockf(self._file, fcntl.LOCK_EX)  # unlike a semaphore, given up by a process that is killed
+            try:
+                images, used = self._totals.tolist()
+                if used + pixels.nbytes > self.max_bytes:
+                    self._has_refused = True
+                elif not self._offsets[slot] and images < self._slots:
+                    offset = self._start + used + _SHAPE.size * images
+                    self._totals[:] = images + 1, used + pixels.nbytes
+                    # Through the kernel: quicker than faulting the pages in, and done before the offset shows.
+                    data = _SHAPE.pack(*pixels.shape) + pixels.tobytes()
+                    if os.pwrite(self._file, data, offset) == len(data):
+                        self._offsets[slot] = offset
+            finally:
+                fcntl.lockf(self._file, fcntl.LOCK_UN)
+
+
+def _nameless_file(size: int) -> int:
+    """Pages that are never written take no memory."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("feedline")
+    else:
+        descriptor, path = tempfile.mkstemp()
+        os.unlink(path)
+    os.ftruncate(descriptor, size)
+    return descriptor
