@@ -22,6 +22,14 @@ class Cursor:
         self._requested = False
         self._begun = False
 
+    @property
+    def upcoming_epoch(self) -> int:
+        """The epoch that is running, or that the next iteration will run."""
+        return self._start.epoch
+
+    def position_in(self, length: int) -> int:
+        return length if self.is_at_end else self.place.position
+
     def set_epoch(self, epoch: int) -> None:
         if self._loaded is not None and self._loaded.epoch != epoch:
             self._loaded = None

@@ -10,13 +10,13 @@ from typing import Any, Generic, Literal, TypeVar
 import torch
 from torch.utils.data import default_collate
 
-from feedline import agreement, options, state
+from feedline import agreement, options
 from feedline.cursor import Cursor, Place
 from feedline.errors import ConfigError, warn, whole_number
 from feedline.explain import describe, warnings_for
+from feedline.extent import extent_of
 from feedline.image.mixup import Mixup
 from feedline.iteration import Iteration, Setup
-from feedline.order import Order
 from feedline.plan import Plan
 from feedline.runtime.cores import fair_share
 from feedline.runtime.delivery import Delivery, parse_device, parse_dtype
@@ -26,7 +26,6 @@ from feedline.samplers import Sampling
 from feedline.sharding import Sharding
 from feedline.sources.adopt import check_dataset, reader_for
 from feedline.sources.opaque import scaling_method
-from feedline.sources.protocol import Reader
 from feedline.stages import part_for
 from feedline.topology import Topology
 from feedline.views import BatchSamplerView, SamplerView
@@ -41,8 +40,6 @@ class Loader(Generic[_Sample]):
     Arguments that `DataLoader` has keep their meaning. The data is always divided over the data-parallel ranks, which
     are found at first use unless `topology` gives them. docs/reference.md describes every argument.
     """
-
-    _epoch_view: tuple[Order, Reader] | None  # the data as it was when the running epoch began
 
     def __init__(
         self,
@@ -104,8 +101,7 @@ class Loader(Generic[_Sample]):
         self._forget_runtime()
         if set_seed := scaling_method(dataset, "set_seed"):
             set_seed(self._sampling.seed, self._sampling.shuffled)
-        if self._sharding.is_settled:
-            self._plan()
+        self._extent = extent_of(dataset, self._sampling, self._sharding)
 
     @property
     def dataset(self) -> Any:
@@ -146,8 +142,13 @@ class Loader(Generic[_Sample]):
         """The epoch of the last batch handed over, or the one that was set or loaded since."""
         return self._synced_cursor().place.epoch
 
+    @property
+    def finished(self) -> bool:
+        """Whether a stream has ended and an epoch has covered its end. It turns true at the same step on all ranks."""
+        return self._extent.is_used_up(self._synced_cursor())
+
     def __len__(self) -> int:
-        """The steps of a whole epoch, also after a resume."""
+        """The steps of a whole epoch, also after a resume. For a stream, of the running epoch or else the next."""
         return self._plan().count()
 
     def __iter__(self) -> Iterator[Any]:
@@ -161,26 +162,16 @@ class Loader(Generic[_Sample]):
 
     def skip(self, steps: int) -> None:
         """Go on as if `steps` more batches had been handed over, without reading them; into later epochs if need be."""
-        plan, cursor = self._plan(), self._synced_cursor()
-        if whole_number("steps", steps, 0) and plan.count():
-            start = plan.order.length if cursor.is_at_end else cursor.place.position
-            place = Place(*plan.place_after(cursor.place.epoch, start, int(steps)))
-            cursor.jump(place, at_end=place.position == plan.order.length)
+        if whole_number("steps", steps, 0):
+            self._extent.skip(self._synced_cursor(), int(steps))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed over: plain, small, and equal on all ranks."""
-        cursor = self._synced_cursor()
-        is_under_way = cursor.place.position > 0 and not cursor.is_at_end
-        order, reader = self._epoch_view if is_under_way and self._epoch_view else self._view()
-        place = cursor.place._replace(position=order.length) if cursor.is_at_end else cursor.place
-        return state.save(place, order, reader.fingerprint())
+        return self._extent.save(self._synced_cursor())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved place, at any batch size and on any number of ranks."""
-        order, reader = view = self._view()
-        place = state.restore(state_dict, order, reader.fingerprint())
-        self._synced_cursor().jump(place, at_end=place.position == order.length)
-        self._epoch_view = view
+        self._extent.load(state_dict, self._synced_cursor())
 
     def check_ranks(self) -> None:
         """Raise on every rank, naming those that differ, unless all see the same data. Every rank must call it."""
@@ -196,6 +187,7 @@ class Loader(Generic[_Sample]):
             iteration.close()
         while self._spare:
             self._spare.pop().close()
+        self._extent.close()
 
     def __enter__(self) -> "Loader[_Sample]":
         return self
@@ -204,9 +196,7 @@ class Loader(Generic[_Sample]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("_spare", "_iterations", "_epoch_view")
-        }
+        return {name: value for name, value in vars(self).items() if name not in ("_spare", "_iterations")}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
@@ -215,13 +205,9 @@ class Loader(Generic[_Sample]):
     def _forget_runtime(self) -> None:
         self._spare: list[Feed] = []
         self._iterations: weakref.WeakSet[Iteration] = weakref.WeakSet()
-        self._epoch_view = None
-
-    def _view(self) -> tuple[Order, Reader]:
-        return self._sampling.order(self._dataset), reader_for(self._dataset)
 
     def _plan(self) -> Plan:
-        return self._sharding.plan(self._sampling.order(self._dataset))
+        return self._extent.plan(self._synced_cursor().upcoming_epoch)
 
     def _synced_cursor(self) -> Cursor:
         if (epoch := self._sampling.requested_epoch()) is not None:
@@ -237,7 +223,7 @@ class Loader(Generic[_Sample]):
         part = part_for(self._sharding.topology(), self._split_stages)
         has_collate = self.collate_fn is not None and self.collate_fn is not default_collate
         work = Work(
-            reader=reader_for(self._dataset, self._dtype if is_final else None),
+            reader=reader_for(self._extent.dataset(self._cursor.upcoming_epoch), self._dtype if is_final else None),
             reads=part != "nothing",
             collate_fn=self.collate_fn if has_collate else scaling_method(self._dataset, "collate"),
             batch_size=plan.batch_size,
@@ -257,7 +243,7 @@ class Loader(Generic[_Sample]):
 
     def _begin(self) -> tuple[Setup, Place]:
         setup = self._setup()
-        self._epoch_view = setup.plan.order, setup.work.reader
+        self._extent.begin(setup.plan.order, setup.work.reader)
         setup.work.reader.begin_epoch()
         start = self._synced_cursor().begin()
         for topic, message in warnings_for(setup, start, self._cursor.restarts):

@@ -53,6 +53,7 @@ class Sampling:
             raise ConfigError(f"repeats={repeats!r} is not a number of copies; use 1 (no repetition) or more.")
         self._sampler: Any = sampler
         self._repeats: float = float(repeats)
+        self.has_sampler: bool = sampler is not None
         self._seen: tuple[int, int] | None = None
         self.distributed: DistributedSampler[Any] | None = sampler if type(sampler) is DistributedSampler else None
         self.shuffled: bool = bool(shuffle or type(sampler) is RandomSampler or getattr(sampler, "shuffle", False))

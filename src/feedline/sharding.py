@@ -70,14 +70,7 @@ class Sharding:
 
     def plan(self, order: Order) -> Plan:
         topology = self.topology()
-        plan = Plan(order, self.batch_size(), topology.data_rank, topology.data_parallel, self.tail)
-        if self.tail in ("drop", "even") and plan.count() == 0:
-            needed = plan.global_batch_size if self.tail == "drop" else plan.ranks
-            raise ConfigError(
-                f"drop_last=True leaves nothing: a step needs {needed} samples over all ranks and an epoch has "
-                f"{order.length}; use a smaller batch, or drop_last=False."
-            )
-        return plan
+        return Plan(order, self.batch_size(), topology.data_rank, topology.data_parallel, self.tail)
 
 
 def _choose_tail(drop_last: bool, pad: str | None, distributed_sampler: Any) -> Tail:

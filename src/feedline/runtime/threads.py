@@ -12,8 +12,7 @@ from feedline.runtime.engine import Assembly, Pending, Work
 from feedline.runtime.samplewise import name_batch
 from feedline.sources.protocol import Watch
 
-# Long enough to make a run's turn with the GIL rare, short enough to share out a batch and to stop quickly.
-_SHORTEST_RUN, _LONGEST_RUN = 8, 32
+_SHORTEST_RUN = 8  # so that a run's turn with the GIL stays a small part of its cost
 # A thread in a stalled read cannot be stopped. It is left behind, and ends when the read does.
 _PATIENCE_SECONDS = 1.0
 
@@ -23,7 +22,8 @@ class Threads:
         self._work = work
         self._buffers = Buffers(work.pinned_for)
         even_share = max(-(-work.batch_size // work.workers), _SHORTEST_RUN)
-        self._run_length = even_share if work.reader.in_memory else min(even_share, _LONGEST_RUN)
+        longest = None if work.reader.in_memory else work.reader.longest_run
+        self._run_length = min(even_share, longest or even_share)
         runs_per_batch = -(-work.batch_size // self._run_length)
         self.depth = max(work.prefetch_factor, -(-work.prefetch_factor * work.workers // runs_per_batch))
         self.reads_across_epochs = self.outlives_epoch = work.reader.is_constant

@@ -21,6 +21,7 @@ class _Combined(Reader):
         self.layout = layouts.pop() if len(layouts) == 1 else None
         self.warning = next((part.warning for part in parts if part.warning), None)
         self.is_constant = all(part.is_constant for part in parts)
+        self.longest_run = min((part.longest_run for part in parts if part.longest_run), default=None)
         self.in_memory = all(part.in_memory for part in parts)
 
     def _locate(self, index: int) -> tuple[Reader, int]:

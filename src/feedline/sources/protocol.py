@@ -47,6 +47,7 @@ class Reader:
     warning: str | None = None  # set if the native path was in reach and was missed
     is_constant = False  # nothing that `signature` misses can change a sample, so the next epoch may be read early
     in_memory = False  # `fill` only copies from RAM, so a small batch is not worth a thread
+    longest_run: int | None = 32  # samples a thread takes at a time, to share out a batch and stop quickly
     reads_together = False  # set if `together` works
 
     def __init__(self, dataset: Any) -> None:

@@ -1,0 +1,40 @@
+"""What the loader needs of a source that grows: for each epoch, a finite range of it that all ranks agree on."""
+
+from typing import Any, NamedTuple, Protocol
+
+from feedline.sources.protocol import Source
+from feedline.topology import Topology
+
+
+class Cut(NamedTuple):
+    """Samples `start` to `stop` of an append-only log."""
+
+    origin: str  # tells the log from an earlier one of the same name; short, and without a colon
+    start: int
+    stop: int
+    is_last: bool  # the log had ended, so no later epoch can hold anything new
+
+
+class Subscription(Protocol):
+    """One loader's hold on a log."""
+
+    def cut(self, epoch: int, previous: Cut | None, global_batch_size: int) -> Cut:
+        """The epoch's range, the same on all ranks whenever they ask. Waits for a global batch, or the log's end.
+
+        `previous` is this job's latest cut for an earlier epoch. It may come from a loaded state.
+        """
+
+    def dataset(self, epoch: int, cut: Cut) -> Any:
+        """The range as a picklable source of fixed length, held against trimming. `cut` may come from a state."""
+
+    def close(self) -> None:
+        """Let go of connections and holds. A later call takes them up again."""
+
+
+class GrowingSource(Source):
+    def _subscribe(self, topology: Topology) -> Subscription:
+        raise NotImplementedError
+
+    def _identity(self) -> str:
+        """What a state must match, known without asking the server. It holds no address and no password."""
+        raise NotImplementedError
