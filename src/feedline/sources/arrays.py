@@ -1,6 +1,7 @@
 """Samples that are the rows of arrays."""
 
 import operator
+from collections.abc import MutableSequence
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,7 @@ def check_lengths(arrays: tuple[Array, ...]) -> None:
 
 def _checked(number: int, array: Any) -> Array:
     kind = type(array).__name__
-    if isinstance(array, list | range):
+    if isinstance(array, MutableSequence | range):
         try:
             array = np.asarray(array)
         except ValueError:
