@@ -134,3 +134,8 @@ def test_a_change_between_epochs_applies_from_the_first_batch(folder, change):
     unused.set_epoch(1)
     change(used), change(unused)
     assert [rows(batch) for batch in used] == [rows(batch) for batch in unused]
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"channels_last": True}], ids=str)
+def test_a_batch_is_no_view_so_it_can_be_detached_in_place(folder, options):
+    assert first(feedline.ImageFolder(folder, augment(128)), **options)[0].detach_().shape == (6, 3, 128, 128)

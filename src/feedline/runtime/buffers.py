@@ -3,10 +3,14 @@
 import math
 import weakref
 from collections import deque
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from feedline.sources.protocol import as_array
 
 _SMALLEST_POOLED = 1 << 17  # malloc already reuses anything smaller
 _ALIGNMENT = 64
@@ -21,18 +25,25 @@ class Buffers:
         self._idle: deque[NDArray[np.uint8]] = deque(maxlen=_MOST_IDLE)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return self.tensor_and_array(shape, dtype)[0]
+
+    def tensor_and_array(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, NDArray[Any]]:
+        """The same memory twice; see `as_array`. The array is valid while the tensor is held."""
         if self._pinned_for is not None:
             # torch's pinned allocator is a pool too, and the only one that knows which copies are still in flight.
             with torch.cuda.device(self._pinned_for):
-                return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+                tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+            return tensor, as_array(tensor)
         size = math.prod(shape) * dtype.itemsize
         if size < _SMALLEST_POOLED:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        block = self._take(size)
-        # The storage holds `lease`, so the block comes back only once no tensor, view or array can reach it.
-        lease = block[:size]
-        weakref.finalize(lease, self._idle.append, block).atexit = False
-        return torch.from_numpy(lease).view(dtype).view(shape).detach()  # a view would refuse detach_()
+            array = np.empty(shape, _array_dtype(dtype))
+        else:
+            block = self._take(size)
+            # The storage holds `array`, so the block comes back only once no tensor or view can reach it.
+            array = np.ndarray(shape, _array_dtype(dtype), block)
+            weakref.finalize(array, self._idle.append, block).atexit = False
+        tensor = torch.from_numpy(array)
+        return tensor if tensor.dtype == dtype else tensor.view(dtype), array
 
     def _take(self, size: int) -> NDArray[np.uint8]:
         for _ in range(len(self._idle)):
@@ -46,3 +57,11 @@ class Buffers:
         memory = np.empty(size + _ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % _ALIGNMENT
         return memory[start : start + size]
+
+
+@cache
+def _array_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    try:
+        return as_array(torch.empty(1, dtype=dtype, device="cpu")).dtype
+    except TypeError:  # complex32 and the like
+        return np.dtype(f"i{dtype.itemsize}")

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from feedline.errors import WorkerError
 from feedline.image.mixup import Mixer
@@ -16,7 +17,7 @@ from feedline.plan import Step
 from feedline.runtime.buffers import Buffers
 from feedline.runtime.samplewise import Samplewise
 from feedline.runtime.seeding import globals_kept
-from feedline.sources.protocol import Reader, Run, Watch, as_array
+from feedline.sources.protocol import Reader, Run, Watch
 
 _TRIVIAL_BYTES = 1 << 20
 
@@ -101,15 +102,17 @@ class Assembly:
         self._reader, self._mixer, self._step = work.reader, work.mixer, step
         fields, self._bare = work.reader.layout
         self._tensors: list[torch.Tensor] = []
+        self._columns: list[NDArray[Any]] = []
         for shape, dtype in fields:
             if shape is None:
                 shape = work.reader.shape_of(int(step.indices[0]), int(step.keys[0]))
             if work.channels_last and not self._tensors and len(shape) == 3:
-                tensor = buffers.empty((len(step.indices), *shape[1:], shape[0]), dtype).permute(0, 3, 1, 2)
+                tensor, array = buffers.tensor_and_array((len(step.indices), *shape[1:], shape[0]), dtype)
+                tensor, array = tensor.permute(0, 3, 1, 2).detach(), array.transpose(0, 3, 1, 2)
             else:
-                tensor = buffers.empty((len(step.indices), *shape), dtype)
+                tensor, array = buffers.tensor_and_array((len(step.indices), *shape), dtype)
             self._tensors.append(tensor)
-        self._columns = [as_array(tensor) for tensor in self._tensors]
+            self._columns.append(array)
 
     def fill(self, start: int, stop: int, watch: Watch) -> None:
         step, rows = self._step, np.arange(start, stop, dtype=np.int64)
