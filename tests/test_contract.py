@@ -49,6 +49,8 @@ SOURCES = {
     "torchvision folder": lambda folder: torchvision.datasets.ImageFolder(folder, augment()),
     "folder with own code": lambda folder: feedline.ImageFolder(folder, T.Compose([augment(), T.GaussianBlur(3)])),
     "cached": lambda folder: feedline.Cached(feedline.ImageFolder(folder, T.Compose([T.Resize(30), augment()]))),
+    "mixture": lambda folder: feedline.Mix(joined(folder).datasets),
+    "weighted": lambda folder: feedline.Weighted(feedline.ImageFolder(folder, augment()), range(LENGTH)),
     "subsets joined": joined,
     "own dataset": lambda folder: Noisy(),
 }

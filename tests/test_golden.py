@@ -53,7 +53,25 @@ def global_seeds():
     return next(iter(feedline.Loader(Drawing(), 3, num_workers=0)))
 
 
-@pytest.mark.parametrize("meaning", [orders, draws, global_seeds])
+def picked_orders():
+    parts = [range(5), range(10, 3000)]
+    cases = {
+        "repeats": {"dataset": parts[1], "shuffle": True, "repeats": 2.5},
+        "blocks": {"dataset": parts[1], "shuffle": "blocks", "lanes": 4},
+        "mix": {"dataset": feedline.Mix(parts, [0.4, 0.6]), "shuffle": True},
+        "mix of blocks": {"dataset": feedline.Mix(parts, temperature=9), "shuffle": "blocks"},
+        "weighted": {"dataset": feedline.Weighted(range(50), range(50))},
+        "distinct": {"dataset": range(50), "sampler": data.WeightedRandomSampler(range(50), 20, False)},
+    }
+    found = {}
+    for name, options in cases.items():
+        loader = feedline.Loader(batch_size=10, num_workers=0, **options)
+        loader.set_epoch(3)
+        found[name] = [next(iter(loader)).tolist(), loader.state_dict()["order"], loader.state_dict()["source"]]
+    return found
+
+
+@pytest.mark.parametrize("meaning", [orders, draws, global_seeds, picked_orders])
 def test_a_seed_keeps_its_meaning(meaning):
     assert meaning() == GOLDEN[meaning.__name__]
 

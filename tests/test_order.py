@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from feedline import keys
-from feedline.order import Order, permute
+from feedline.blocks import Blocks
+from feedline.order import Order
+from feedline.permutation import permute
 
 
 def shuffled(size, seed=0, epoch=0, positions=None):
@@ -76,3 +78,26 @@ def test_a_long_epoch_goes_round_the_source_in_new_orders():
 def test_draws_with_replacement_are_uniform_and_do_repeat():
     counts = np.bincount(Order(50, 5000, "with replacement", 0).indices(0, np.arange(5000)), minlength=50)
     assert 1e-3 < stats.chisquare(counts).pvalue < 0.999
+
+
+@given(st.integers(1, 3000), st.integers(1, 70), st.sampled_from([1, 2, 16, 64]), st.integers(0, 3))
+def test_blocks_hold_every_index_once(size, lanes, block, epoch):
+    order = Order(size, size, "blocks", 0, picker=Blocks(size, lanes, block))
+    indices = order.indices(epoch, np.arange(size))
+    assert np.array_equal(np.sort(indices), np.arange(size))
+    assert np.array_equal(order.indices(epoch, np.arange(size)[1::3]), indices[1::3])
+
+
+@pytest.mark.parametrize(("ranks", "shortest"), [(1, 12), (8, 9), (64, 9)])
+def test_in_each_round_of_blocks_a_rank_reads_long_stretches(ranks, shortest):
+    blocks = Blocks.fitting(100_003, 64, 110_000)
+    share = np.sort(blocks.pick(np.arange(blocks.round_length + ranks - 1, 2 * blocks.round_length, ranks), 0))
+    assert blocks.block == 16
+    assert len(share) / (1 + np.count_nonzero(np.diff(share) != 1)) > shortest
+
+
+def test_blocks_mix_a_sorted_dataset_and_change_with_the_epoch():
+    order = Order(100_000, 100_000, "blocks", 0, picker=Blocks.fitting(100_000, 64, None))
+    first, second = (order.indices(epoch, np.arange(256)) // 100 for epoch in range(2))
+    assert len(set(first)) > 140  # of 1,000 classes: a full shuffle gives 226 and no shuffle 3
+    assert len(set(first) & set(second)) < 70

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from feedline.sources.cached import Cached
     from feedline.sources.fake import Fake
     from feedline.sources.folder import ImageFolder
+    from feedline.sources.mixtures import Mix, Weighted
     from feedline.sources.mnist import MNIST, FashionMNIST
     from feedline.topology import Topology
 
@@ -28,10 +29,12 @@ __all__ = [
     "FeedlineWarning",
     "ImageFolder",
     "Loader",
+    "Mix",
     "Mixup",
     "SampleError",
     "StateError",
     "Topology",
+    "Weighted",
     "WorkerError",
     "broadcast",
     "broadcast_batches",
@@ -47,8 +50,10 @@ _HOMES = {
     "ImageFolder": "sources.folder",
     "Loader": "loader",
     "MNIST": "sources.mnist",
+    "Mix": "sources.mixtures",
     "Mixup": "image.mixup",
     "Topology": "topology",
+    "Weighted": "sources.mixtures",
     "broadcast": "collectives",
     "broadcast_batches": "collectives",
     "from_config": "config",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from feedline.blocks import Blocks
 from feedline.cursor import Place
 from feedline.image.recognize import name_of
 from feedline.iteration import Setup
@@ -59,6 +60,12 @@ def warnings_for(setup: Setup, start: Place, restarts: int) -> Iterator[tuple[st
         yield "native", f"Batches are made by Python code, which is slower: {_COLLATE_REMEDY}."
     if work.timeout and work.workers == 0:
         yield "timeout", f"timeout={work.timeout:g} has no effect with num_workers=0; use at least one worker."
+    if isinstance(blocks := plan.order.picker, Blocks) and blocks.lanes % plan.ranks:
+        yield (
+            "lanes",
+            f"lanes={blocks.lanes} does not divide over {plan.ranks} data-parallel ranks, so the order is right but "
+            f"reads are scattered; use lanes={-(-blocks.lanes // plan.ranks) * plan.ranks}, which gives another order.",
+        )
     if plan.forces_filler(start.position):
         yield (
             "filler",

@@ -12,6 +12,7 @@ from feedline.plan import Plan
 from feedline.samplers import Sampling
 from feedline.sharding import Sharding
 from feedline.sources.adopt import reader_for
+from feedline.sources.drawn import pool_of
 from feedline.sources.growing import Cut, GrowingSource, Subscription
 from feedline.sources.protocol import Reader, digest
 
@@ -35,7 +36,7 @@ class Whole:
         return vars(self) | {"_running": None}
 
     def dataset(self, epoch: int) -> Any:
-        return self._dataset
+        return pool_of(self._dataset)
 
     def plan(self, epoch: int) -> Plan:
         plan = self._sharding.plan(self._sampling.order(self._dataset))
@@ -74,7 +75,7 @@ class Whole:
         pass
 
     def _look(self) -> tuple[Order, Reader]:
-        return self._sampling.order(self._dataset), reader_for(self._dataset)
+        return self._sampling.order(self._dataset), reader_for(pool_of(self._dataset))
 
 
 class Cuts:

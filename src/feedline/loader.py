@@ -45,11 +45,12 @@ class Loader(Generic[_Sample]):
         self,
         dataset: Any,
         batch_size: int | None = None,
-        shuffle: bool | None = None,
+        shuffle: bool | Literal["blocks"] | None = None,
         *,
         global_batch_size: int | None = None,
         seed: int = 0,
         repeats: float = 1,
+        lanes: int = 64,
         generator: torch.Generator | None = None,
         sampler: Any = None,
         batch_sampler: None = None,
@@ -82,7 +83,7 @@ class Loader(Generic[_Sample]):
         options.check_callable("batch_transform", batch_transform)
         options.check_callable("worker_init_fn", worker_init_fn)
         self._dataset, self._generator = dataset, generator
-        self._sampling = Sampling(shuffle, seed, repeats, generator, sampler)
+        self._sampling = Sampling(shuffle, seed, repeats, lanes, generator, sampler)
         self._sharding = Sharding(batch_size, global_batch_size, drop_last, pad, topology, self._sampling.distributed)
         # As on a DataLoader, these may be changed between epochs.
         self.collate_fn = default_collate if collate_fn is None else collate_fn

@@ -4,19 +4,25 @@ Like `keys`, this arithmetic is the meaning of every checkpoint and must never c
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from feedline.keys import Keys, derive, word, words
+from feedline.keys import Keys, derive, words
+from feedline.permutation import Indices, permute
 
-Indices = NDArray[np.int64]
-Kind = Literal["sequential", "shuffled", "with replacement"]
+__all__ = ["Indices", "Kind", "Order", "Picker"]
 
-_ROUNDS = 6
-# A Feistel network over a few bits is visibly biased, so sizes up to this are sorted by hash instead.
-_SORTED_SIZE = 1024
+Kind = Literal["sequential", "shuffled", "with replacement", "blocks"]
+
+
+class Picker(Protocol):
+    """An endless sequence of indices, in which each epoch takes the next `length` draws."""
+
+    def pick(self, draws: Indices, seed: int) -> Indices: ...
+
+    def describe(self) -> str:
+        """Short, and saved in states."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +32,13 @@ class Order:
     kind: Kind
     seed: int
     repeats: float = 1  # each sample stands at this many positions in a row
+    picker: Picker | None = None  # for the orders that are more than `kind` says
 
     def indices(self, epoch: int, positions: Indices) -> Indices:
         if self.repeats != 1:
             positions = np.floor(positions / self.repeats).astype(np.int64)
+        if self.picker is not None:
+            return self.picker.pick(epoch * self.length + positions, self.seed)
         if self.kind == "sequential":
             return positions
         if self.kind == "with replacement":
@@ -45,32 +54,10 @@ class Order:
     def describe(self) -> str:
         """Saved in states, so a released wording must not change."""
         kind = self.kind if self.length == self.size else f"{self.kind} from {self.size}"
+        if self.picker is not None:
+            kind = self.picker.describe()
         return kind if self.repeats == 1 else f"{kind}, repeats={self.repeats:.15g}"
 
     def keys(self, epoch: int, positions: Indices) -> Keys:
         """The key from which everything random about each position's sample is drawn."""
         return words(derive(self.seed, "sample", epoch), positions)
-
-
-def permute(places: Indices, size: int, key: int) -> Indices:
-    """Look up `places` in the permutation of range(size) that `key` selects."""
-    if size <= _SORTED_SIZE:
-        return np.argsort(words(key, np.arange(size)), kind="stable")[places].astype(np.int64)
-    bits = (size - 1).bit_length()
-    values = _feistel(places.astype(np.uint64), bits, key)
-    # The network permutes a power of two. Following a value's cycle back into range keeps it a bijection.
-    outside = np.flatnonzero(values >= size)
-    while outside.size:
-        values[outside] = _feistel(values[outside], bits, key)
-        outside = outside[values[outside] >= size]
-    return values.astype(np.int64)
-
-
-def _feistel(values: Keys, bits: int, key: int) -> Keys:
-    left_bits, right_bits = bits // 2, bits - bits // 2
-    left, right = values >> np.uint64(right_bits), values & np.uint64(2**right_bits - 1)
-    for round_number in range(_ROUNDS):
-        left, right = right, left ^ (words(word(key, round_number), right) >> np.uint64(64 - left_bits))
-        left_bits, right_bits = right_bits, left_bits
-    joined: Keys = (left << np.uint64(right_bits)) | right
-    return joined

@@ -1,16 +1,21 @@
 """Reads what torch's own samplers were asked to do. They are never run."""
 
 import math
-from collections.abc import Sized
 from numbers import Real
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler, WeightedRandomSampler
 
+from feedline.blocks import Blocks
 from feedline.errors import ConfigError, whole_number
-from feedline.order import Kind, Order
+from feedline.order import Kind, Order, Picker
+from feedline.picking import DistinctWeights, Laps, Weights
+from feedline.sources.drawn import is_drawn
+from feedline.sources.protocol import Source
 
+_KNOWN = (DistributedSampler, RandomSampler, SequentialSampler, WeightedRandomSampler)
+_SAMPLED = ("dataset", "data_source", "weights")  # what each of them has as many of as there are samples
 _INSTEAD = {
     "RepeatAugSampler": "pass shuffle=True and repeats=",
     "RASampler": "pass shuffle=True and repeats=",
@@ -37,18 +42,18 @@ class Sampling:
     """The order that `shuffle`, `seed`, `generator` and `sampler` describe together."""
 
     def __init__(
-        self, shuffle: Any, seed: int, repeats: float, generator: torch.Generator | None, sampler: Any
+        self, shuffle: Any, seed: int, repeats: float, lanes: int, generator: torch.Generator | None, sampler: Any
     ) -> None:
-        if isinstance(shuffle, str) or shuffle not in (None, True, False):
-            raise ConfigError(f"shuffle={shuffle!r} is not an order; use True or False.")
-        if sampler is not None and type(sampler) not in (DistributedSampler, RandomSampler, SequentialSampler):
+        if shuffle not in (None, True, False, "blocks"):
+            raise ConfigError(f'shuffle={shuffle!r} is not an order; use True, False or "blocks".')
+        if sampler is not None and type(sampler) not in _KNOWN:
             name = type(sampler).__name__
             raise ConfigError(
                 f"sampler={name} cannot be used: Feedline computes the order itself, and reads only torch's own "
-                f"DistributedSampler, RandomSampler and SequentialSampler. Instead, {_INSTEAD.get(name, _OTHERWISE)}."
+                f"{', '.join(kind.__name__ for kind in _KNOWN)}. Instead, {_INSTEAD.get(name, _OTHERWISE)}."
             )
         if shuffle and sampler is not None:
-            raise ConfigError("shuffle=True and sampler= both set the order; leave shuffle out.")
+            raise ConfigError(f"shuffle={shuffle!r} and sampler= both set the order; leave shuffle out.")
         if not isinstance(repeats, Real) or not 1 <= float(repeats) < math.inf:
             raise ConfigError(f"repeats={repeats!r} is not a number of copies; use 1 (no repetition) or more.")
         self._sampler: Any = sampler
@@ -56,23 +61,52 @@ class Sampling:
         self.has_sampler: bool = sampler is not None
         self._seen: tuple[int, int] | None = None
         self.distributed: DistributedSampler[Any] | None = sampler if type(sampler) is DistributedSampler else None
-        self.shuffled: bool = bool(shuffle or type(sampler) is RandomSampler or getattr(sampler, "shuffle", False))
+        self.shuffled: bool = bool(shuffle or getattr(sampler, "shuffle", hasattr(sampler, "generator")))
+        self._lanes: int | None = whole_number("lanes", lanes, 1) if shuffle == "blocks" else None
+        self._weighing: tuple[torch.Tensor, Any, Picker] | None = None
         self.seed: int = _choose_seed(whole_number("seed", seed), generator, sampler)
 
-    def order(self, dataset: Sized) -> Order:
+    def order(self, dataset: Any) -> Order:
+        """The indices are those of `pool_of(dataset)`."""
         sampler, size = self._sampler, len(dataset)
         if sampler is not None:
-            sampled = len(sampler.data_source if self.distributed is None else sampler.dataset)
+            sampled = next(len(vars(sampler)[name]) for name in _SAMPLED if name in vars(sampler))
             if sampled != size:
                 raise ConfigError(
                     f"The sampler was made for {sampled} samples and the dataset has {size}; make it from this "
                     "dataset, and use torch.utils.data.Subset to read a part."
                 )
-        kind: Kind = "shuffled" if self.shuffled else "sequential"
-        length = size
-        if type(sampler) is RandomSampler:
-            length, kind = sampler.num_samples, "with replacement" if sampler.replacement else kind
-        return Order(size, length, kind, self.seed, self._repeats)
+        kind: Kind = "blocks" if self._lanes else "shuffled" if self.shuffled else "sequential"
+        length = sampler.num_samples if type(sampler) in (RandomSampler, WeightedRandomSampler) else size
+        picker: Picker | None = None
+        if is_drawn(dataset):
+            if getattr(sampler, "replacement", False) or type(sampler) is WeightedRandomSampler:
+                raise ConfigError(
+                    f"A {type(dataset).__name__} and this {type(sampler).__name__} both choose the samples; leave the "
+                    "sampler out."
+                )
+            picker = dataset._picker(self._going_round)
+        elif type(sampler) is WeightedRandomSampler:
+            picker = self._weighted_picker()
+        elif getattr(sampler, "replacement", False):
+            kind = "with replacement"
+        elif self._lanes:
+            picker = self._going_round(dataset)
+        return Order(size, length, kind, self.seed, self._repeats, picker)
+
+    def _going_round(self, source: Any) -> Picker:
+        if self._lanes is None:
+            return Laps(len(source), self.shuffled)
+        return Blocks.fitting(len(source), self._lanes, source._sample_bytes() if isinstance(source, Source) else None)
+
+    def _weighted_picker(self) -> Picker:
+        """Made again when the weights have changed, as they do in hard-example mining."""
+        weights = torch.as_tensor(self._sampler.weights, dtype=torch.float64)
+        distinct = None if self._sampler.replacement else self._sampler.num_samples
+        if self._weighing is None or self._weighing[1] != distinct or not torch.equal(self._weighing[0], weights):
+            weights = weights.clone()
+            self._weighing = weights, distinct, DistinctWeights(weights, distinct) if distinct else Weights(weights)
+        return self._weighing[2]
 
     def requested_epoch(self) -> int | None:
         """The epoch that the user's sampler was set to since the last look, if it was."""

@@ -16,7 +16,7 @@ VERSION = 1
 _REMEDIES = {
     "length": "use the same data",
     "source": "use the same files, labels and subset",
-    "order": "pass the same shuffle, repeats and sampler",
+    "order": "pass the same shuffle, repeats, lanes, weights and sampler",
     "seed": "pass the same seed",
 }
 

@@ -15,7 +15,7 @@ from feedline.errors import ConfigError
 from feedline.sources.array_reader import ArrayReader
 from feedline.sources.arrays import check_lengths
 from feedline.sources.columns import Column
-from feedline.sources.combine import ConcatReader, SubsetReader
+from feedline.sources.combine import ConcatReader, subset_reader
 from feedline.sources.image_files import ImageFileReader
 from feedline.sources.listing import Listing
 from feedline.sources.opaque import OpaqueReader
@@ -56,7 +56,7 @@ def reader_for(dataset: Any, dtype: torch.dtype | None = None) -> Reader:
     if _reads_as(dataset, Subset) and hasattr(dataset.dataset, "__len__"):
         chosen = np.asarray(dataset.indices)
         if chosen.ndim == 1 and chosen.dtype.kind in "iu":
-            return SubsetReader(dataset, reader_for(dataset.dataset, dtype), chosen.astype(np.int64))
+            return subset_reader(dataset, reader_for(dataset.dataset, dtype), chosen.astype(np.int64))
     if _reads_as(dataset, ConcatDataset):
         return ConcatReader(dataset, [reader_for(part, dtype) for part in dataset.datasets])
     return OpaqueReader(dataset)

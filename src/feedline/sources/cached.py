@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from feedline.errors import whole_number
+from feedline.errors import ConfigError, whole_number
 from feedline.runtime.cores import memory_share
 from feedline.sources.adopt import check_dataset, reader_for
+from feedline.sources.drawn import DrawnSource
 from feedline.sources.images import ImageReader
 from feedline.sources.pixel_cache import PixelCache
 from feedline.sources.protocol import Reader, Source
@@ -24,6 +25,9 @@ class Cached(Source):
 
     def __init__(self, source: Any, *, max_bytes: int | None = None) -> None:
         check_dataset(source)
+        if isinstance(source, DrawnSource):
+            kind = type(source).__name__
+            raise ConfigError(f"Cached({kind}(...)) would fix one epoch's draws; write {kind}(Cached(...)) instead.")
         self._source = source
         self._max_bytes = None if max_bytes is None else min(whole_number("max_bytes", max_bytes, 0), _MOST_BYTES)
         self._kept: tuple[list[Any], PixelCache] | None = None  # what the images are of, and the images

@@ -1,6 +1,6 @@
 """Reads through torch's `Subset` and `ConcatDataset` to the datasets inside."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,29 +60,35 @@ class _Combined(Reader):
             part.end_epoch()
 
 
-class SubsetReader(_Combined):
-    def __init__(self, dataset: Any, whole: Reader, chosen: Indices) -> None:
+class Remapped(_Combined):
+    """Sample i is the whole's sample `mapping(i)`. `name` tells one mapping from another."""
+
+    def __init__(self, dataset: Any, whole: Reader, mapping: Callable[[Indices], Indices], name: str) -> None:
         super().__init__(dataset, [whole])
-        self._whole, self._chosen = whole, chosen
-        if not isinstance(whole, OpaqueReader):  # whose keys need not be positions
-            size = len(whole.dataset)
-            if (outside := chosen[(chosen < -size) | (chosen >= size)]).size:
-                raise ConfigError(f"The Subset has index {outside[0]} and its dataset has {size} samples; remove it.")
-            self._chosen = np.where(chosen < 0, chosen + size, chosen)
-        self._digest = digest(chosen)
+        self._whole, self._mapping, self._name = whole, mapping, name
         self.reads_together = whole.reads_together
 
     def _locate(self, index: int) -> tuple[Reader, int]:
-        return self._whole, int(self._chosen[index])
+        return self._whole, int(self._mapping(np.array([index]))[0])
 
     def together(self, indices: list[int]) -> Any:
-        return self._whole.together(self._chosen[indices].tolist())
+        return self._whole.together(self._mapping(np.array(indices)).tolist())
 
     def fill(self, run: Run) -> None:
-        self._whole.fill(run._replace(indices=self._chosen[run.indices]))
+        self._whole.fill(run._replace(indices=self._mapping(run.indices)))
 
     def fingerprint(self) -> str:
-        return "subset:" + digest(self._whole.fingerprint(), self._digest)
+        return "subset:" + digest(self._whole.fingerprint(), self._name)
+
+
+def subset_reader(dataset: Any, whole: Reader, chosen: Indices) -> Reader:
+    name = digest(chosen)
+    if not isinstance(whole, OpaqueReader):  # whose keys need not be positions
+        size = len(whole.dataset)
+        if (outside := chosen[(chosen < -size) | (chosen >= size)]).size:
+            raise ConfigError(f"The Subset has index {outside[0]} and its dataset has {size} samples; remove it.")
+        chosen = np.where(chosen < 0, chosen + size, chosen)
+    return Remapped(dataset, whole, chosen.__getitem__, name)
 
 
 class ConcatReader(_Combined):

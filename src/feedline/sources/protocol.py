@@ -101,6 +101,10 @@ class Source(torch.utils.data.Dataset[Any]):
         """`dtype`, if given, is what `fill` should write in place of the inputs' floating type."""
         raise NotImplementedError
 
+    def _sample_bytes(self) -> int | None:
+        """The mean stored size of a sample, if known. It sets the block length, so it must depend on the data alone."""
+        return None
+
 
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
     """A NumPy view of a CPU tensor; of its bits, where NumPy lacks the dtype."""
