@@ -6,7 +6,7 @@ from support import augment, eventually, rows
 from torchvision import transforms as T
 
 import feedline
-from feedline.runtime import engine
+from feedline.runtime import assembly
 from feedline.runtime.buffers import Buffers
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -98,13 +98,13 @@ def test_a_long_run_uses_only_a_few_buffers(folder):
 @pytest.fixture
 def started(monkeypatch):
     """The (epoch, position) of every native batch that was begun."""
-    begun, begin = [], engine.Assembly.__init__
+    begun, begin = [], assembly.Assembly.__init__
 
     def noting(self, work, buffers, step):
         begun.append((step.epoch, step.begin))
         begin(self, work, buffers, step)
 
-    monkeypatch.setattr(engine.Assembly, "__init__", noting)
+    monkeypatch.setattr(assembly.Assembly, "__init__", noting)
     return begun
 
 

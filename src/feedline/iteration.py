@@ -1,5 +1,6 @@
 """One pass over a loader."""
 
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,11 +12,13 @@ from feedline.cursor import Cursor, Place
 from feedline.errors import SampleError
 from feedline.plan import Plan, Step
 from feedline.runtime.delivery import Delivery
-from feedline.runtime.engine import Work
 from feedline.runtime.feed import Feed
 from feedline.runtime.samplewise import run_on_batch
 from feedline.runtime.seeding import globals_kept
+from feedline.runtime.stand_ins import Patched
+from feedline.runtime.work import Work
 from feedline.stages import Part, keep
+from feedline.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,12 @@ class Setup:
     batch_transform: Callable[..., Any] | None
     part: Part
     delivery: Delivery
+    tally: Tally
 
     def finish(self, batch: Any, step: Step) -> Any:
+        batch, faults = batch if isinstance(batch, Patched) else (batch, [])
+        if faults:
+            self.tally.note(faults, self.plan.order.size)
         if self.work.mixer is not None and self.work.reads and not self.work.is_native:
             batch = self.work.mixer(batch, step, in_place=False)  # the user's collate may return its dataset's memory
         if self.batch_transform is not None and self.work.reads:
@@ -36,9 +43,12 @@ class Setup:
                 arguments = batch if isinstance(batch, tuple | list) else [batch]
                 batch = run_on_batch(step, "batch_transform", self.batch_transform, *arguments)
         batch = self.delivery.deliver(keep(self.part, batch))
-        if self.plan.tail == "mask":
-            return batch, self.delivery.move(torch.arange(len(step.indices), device="cpu") < step.real)
-        return batch
+        if self.plan.tail != "mask":
+            return batch
+        valid = torch.arange(len(step.indices), device="cpu") < step.real
+        for fault in faults:
+            valid[fault.row] = False
+        return batch, self.delivery.move(valid)
 
 
 class Owner(Protocol):
@@ -86,12 +96,14 @@ class Iteration(Iterator[Any]):
         if setup.plan.count(self._place.position) == 0:
             self._finish(setup)
             self._end()
+        asked = time.perf_counter()
         try:
             batch, step = self._take(setup)
         except BaseException:
             self.close()
             raise
         self._handed_over += 1
+        setup.tally.count(len(step.indices), time.perf_counter() - asked)
         if step.steps_left:
             self._cursor.move(self._place)
         else:

@@ -20,13 +20,14 @@ from feedline.iteration import Iteration, Setup
 from feedline.plan import Plan
 from feedline.runtime.cores import fair_share
 from feedline.runtime.delivery import Delivery, parse_device, parse_dtype
-from feedline.runtime.engine import Work
 from feedline.runtime.feed import Feed
+from feedline.runtime.work import Work
 from feedline.samplers import Sampling
 from feedline.sharding import Sharding
 from feedline.sources.adopt import check_dataset, reader_for
 from feedline.sources.opaque import scaling_method
 from feedline.stages import part_for
+from feedline.tally import Tally
 from feedline.topology import Topology
 from feedline.views import BatchSamplerView, SamplerView
 
@@ -72,6 +73,8 @@ class Loader(Generic[_Sample]):
         in_order: bool = True,
         topology: Topology | None = None,
         split_stages: bool = False,
+        on_error: Literal["raise", "replace"] = "raise",
+        max_errors: int | None = None,
     ) -> None:
         check_dataset(dataset)
         if batch_sampler is not None:
@@ -96,6 +99,7 @@ class Loader(Generic[_Sample]):
         self.multiprocessing_context = options.check_context(multiprocessing_context)
         self._num_workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         self._dtype, self._device, self._channels_last = parse_dtype(dtype), parse_device(device), bool(channels_last)
+        self._tally = Tally(on_error, max_errors)
         self._split_stages = split_stages
         self._cursor = Cursor(self._sampling.requested_epoch() or 0)
         self._warned: set[str] = set()
@@ -182,6 +186,10 @@ class Loader(Generic[_Sample]):
         """What runs natively, what does not, and why."""
         return describe(self._setup())
 
+    def stats(self) -> dict[str, Any]:
+        """Counts of what this rank has been handed, stand-ins and bad samples among them, and how long it waited."""
+        return self._tally.stats()
+
     def close(self) -> None:
         """Stop all workers and let go of their memory. Iterating again starts new ones."""
         for iteration in list(self._iterations):
@@ -227,6 +235,7 @@ class Loader(Generic[_Sample]):
             reader=reader_for(self._extent.dataset(self._cursor.upcoming_epoch), self._dtype if is_final else None),
             reads=part != "nothing",
             collate_fn=self.collate_fn if has_collate else scaling_method(self._dataset, "collate"),
+            stand_ins=plan.order if self._tally.replaces else None,
             batch_size=plan.batch_size,
             channels_last=self._channels_last and (is_final or mixer is not None),
             mixer=mixer,
@@ -240,7 +249,7 @@ class Loader(Generic[_Sample]):
         )
         if self._num_workers is None and not work.is_native and multiprocessing.current_process().daemon:
             work = dataclasses.replace(work, workers=0)  # such a process may have no children
-        return Setup(plan, work, None if mixer else self.batch_transform, part, delivery)
+        return Setup(plan, work, None if mixer else self.batch_transform, part, delivery, self._tally)
 
     def _begin(self) -> tuple[Setup, Place]:
         setup = self._setup()

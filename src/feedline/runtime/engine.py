@@ -1,60 +1,17 @@
 """What makes batches, and the one that does so on the caller's thread."""
 
-import math
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from multiprocessing.context import BaseContext
 from typing import Any, Protocol
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-
 from feedline.errors import WorkerError
-from feedline.image.mixup import Mixer
 from feedline.plan import Step
+from feedline.runtime.assembly import Assembly
 from feedline.runtime.buffers import Buffers
 from feedline.runtime.samplewise import Samplewise
 from feedline.runtime.seeding import globals_kept
-from feedline.sources.protocol import Reader, Run, Watch
-
-_TRIVIAL_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class Work:
-    """Everything that an engine needs, as it stood at the start of an iteration."""
-
-    reader: Reader
-    reads: bool  # False on the middle stages of a split pipeline
-    collate_fn: Callable[[list[Any]], Any] | None
-    batch_size: int
-    channels_last: bool
-    mixer: Mixer | None
-    pinned_for: torch.device | None
-    workers: int
-    prefetch_factor: int
-    timeout: float
-    worker_init_fn: Callable[[int], None] | None
-    persistent_workers: bool
-    context: BaseContext | None
-
-    @property
-    def is_native(self) -> bool:
-        return self.reader.layout is not None and self.collate_fn is None
-
-    @property
-    def is_trivial(self) -> bool:
-        """Whether a batch takes less time to make than to hand over from another thread."""
-        if self.reader.layout is None or not self.is_native or not self.reader.in_memory or self.timeout:
-            return False
-        sample_bytes = sum(math.prod(shape or ()) * dtype.itemsize for shape, dtype in self.reader.layout.fields)
-        return sample_bytes * self.batch_size <= _TRIVIAL_BYTES
-
-    def signature(self) -> Any:
-        """Equal if an engine that was started for one is right for the other."""
-        return vars(self) | {"reader": self.reader.signature()}
+from feedline.runtime.work import Work
+from feedline.sources.protocol import Watch
 
 
 class Engine(Protocol):
@@ -94,35 +51,6 @@ class Pending:
         return batch
 
 
-class Assembly:
-    """A batch's tensors, while a native reader fills them."""
-
-    def __init__(self, work: Work, buffers: Buffers, step: Step) -> None:
-        assert work.reader.layout is not None
-        self._reader, self._mixer, self._step = work.reader, work.mixer, step
-        fields, self._bare = work.reader.layout
-        self._tensors: list[torch.Tensor] = []
-        self._columns: list[NDArray[Any]] = []
-        for shape, dtype in fields:
-            if shape is None:
-                shape = work.reader.shape_of(int(step.indices[0]), int(step.keys[0]))
-            if work.channels_last and not self._tensors and len(shape) == 3:
-                tensor, array = buffers.tensor_and_array((len(step.indices), *shape[1:], shape[0]), dtype)
-                tensor, array = tensor.permute(0, 3, 1, 2).detach(), array.transpose(0, 3, 1, 2)
-            else:
-                tensor, array = buffers.tensor_and_array((len(step.indices), *shape), dtype)
-            self._tensors.append(tensor)
-            self._columns.append(array)
-
-    def fill(self, start: int, stop: int, watch: Watch) -> None:
-        step, rows = self._step, np.arange(start, stop, dtype=np.int64)
-        self._reader.fill(Run(self._columns, rows, step.indices[start:stop], step.keys[start:stop], watch))
-
-    def batch(self) -> Any:
-        batch = self._tensors[0] if self._bare else self._tensors
-        return batch if self._mixer is None else self._mixer(batch, self._step, in_place=True)
-
-
 class Inline:
     depth = 0
     reads_across_epochs = False
@@ -131,7 +59,9 @@ class Inline:
     def __init__(self, work: Work) -> None:
         self._work = work
         self._buffers = Buffers(work.pinned_for)
-        self._samplewise = None if work.is_native else Samplewise(work.reader, work.collate_fn, self._buffers)
+        self._samplewise = (
+            None if work.is_native else Samplewise(work.reader, work.collate_fn, work.stand_ins, self._buffers)
+        )
 
     def submit(self, step: Step) -> Callable[[], Any]:
         return lambda: self._batch(step)

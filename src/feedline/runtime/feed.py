@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from feedline.plan import Plan, Step
-from feedline.runtime.engine import Engine, Inline, Work
+from feedline.runtime.engine import Engine, Inline
 from feedline.runtime.processes import Processes
 from feedline.runtime.threads import Threads
+from feedline.runtime.work import Work
 
 _open: weakref.WeakSet["Feed"] = weakref.WeakSet()
 

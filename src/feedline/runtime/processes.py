@@ -20,10 +20,11 @@ from feedline.errors import ConfigError, WorkerError
 from feedline.plan import Step
 from feedline.runtime.buffers import Buffers
 from feedline.runtime.channel import Channel
-from feedline.runtime.engine import Pending, Work
+from feedline.runtime.engine import Pending
 from feedline.runtime.failures import Failure
 from feedline.runtime.handles import read_offsets
 from feedline.runtime.samplewise import BETWEEN_SAMPLES, name_batch
+from feedline.runtime.work import Work
 from feedline.runtime.worker import GRACE_SECONDS, Assignment, serve
 
 _SMALLEST_SHARED = 1 << 20
@@ -39,7 +40,7 @@ class Processes:
         if multiprocessing.current_process().daemon:
             raise ConfigError("A daemonic process may not start workers of its own; use num_workers=0 here.")
         progress = context.RawArray("q", [BETWEEN_SAMPLES] * work.workers)
-        assignment = Assignment(work.reader.dataset, work.collate_fn, work.worker_init_fn, progress)
+        assignment = Assignment(work.reader.dataset, work.collate_fn, work.worker_init_fn, work.stand_ins, progress)
         offsets = read_offsets(assignment.dataset) if context.get_start_method() == "fork" else {}
         buffers = Buffers(work.pinned_for)
         self._workers: list[_Link] = []

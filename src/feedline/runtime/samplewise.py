@@ -1,44 +1,55 @@
 """Makes a batch sample by sample, running the user's code under keyed generators."""
 
 from collections.abc import Callable, MutableSequence
+from functools import partial
 from typing import Any
 
 from feedline.keys import derive
+from feedline.order import Order
 from feedline.plan import Step
 from feedline.runtime.buffers import Buffers
 from feedline.runtime.collate import default_collator
 from feedline.runtime.failures import named
 from feedline.runtime.seeding import global_states, seed_globals, were_drawn_from
+from feedline.runtime.stand_ins import Fault, patched, read_or_replace
 from feedline.sources.protocol import Reader
 
 BETWEEN_SAMPLES = -1
 
 
 class Samplewise:
-    def __init__(self, reader: Reader, collate_fn: Callable[[list[Any]], Any] | None, buffers: Buffers) -> None:
-        self._reader = reader
+    def __init__(
+        self, reader: Reader, collate_fn: Callable[[list[Any]], Any] | None, stand_ins: Order | None, buffers: Buffers
+    ) -> None:
+        self._reader, self._stand_ins = reader, stand_ins
         self._collate = default_collator(buffers) if collate_fn is None else collate_fn
         self._draws_together = False
+        self._faults: list[Fault] = []
 
     def batch(self, step: Step, progress: MutableSequence[int], slot: int) -> Any:
         """The collated batch. Meanwhile `progress[slot]` is the index being read. The generators are left keyed."""
+        self._faults = []
         if self._reader.reads_together:
             samples = self._together(step, progress, slot)
         else:
             samples = self._one_by_one(self._reader.sample, step, progress, slot)
-        return run_on_batch(step, "collate", self._collate, samples)
+        return patched(run_on_batch(step, "collate", self._collate, samples), self._faults)
 
     def _one_by_one(
         self, read: Callable[[int, int], Any], step: Step, progress: MutableSequence[int], slot: int
     ) -> list[Any]:
-        samples = []
-        for index, key in zip(step.indices.tolist(), step.keys.tolist(), strict=True):
+        def keyed(key: int, index: int) -> Any:
             progress[slot] = index
             seed_globals(key)
             try:
-                samples.append(read(index, key))
+                return read(index, key)
             except Exception as error:
                 raise named(error, self._reader.name(index)) from error
+
+        samples = [
+            read_or_replace(partial(keyed, key), step, row, self._stand_ins, self._faults)
+            for row, key in enumerate(step.keys.tolist())
+        ]
         progress[slot] = BETWEEN_SAMPLES
         return samples
 
@@ -55,7 +66,9 @@ class Samplewise:
         try:
             samples = self._reader.together(step.indices.tolist())
         except Exception as error:
-            singly()  # names the sample, if one is to blame
+            singles = singly()  # names or replaces the sample, if one is to blame
+            if self._faults and all(isinstance(single, list) and len(single) == 1 for single in singles):
+                return [sample for (sample,) in singles]
             raise named(error, name_batch(step)) from error
         if not isinstance(samples, list) or len(samples) != len(step.indices) or not were_drawn_from(before):
             return samples

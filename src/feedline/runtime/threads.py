@@ -7,9 +7,11 @@ from queue import SimpleQueue
 from typing import Any
 
 from feedline.plan import Step
+from feedline.runtime.assembly import Assembly
 from feedline.runtime.buffers import Buffers
-from feedline.runtime.engine import Assembly, Pending, Work
+from feedline.runtime.engine import Pending
 from feedline.runtime.samplewise import name_batch
+from feedline.runtime.work import Work
 from feedline.sources.protocol import Watch
 
 _SHORTEST_RUN = 8  # so that a run's turn with the GIL stays a small part of its cost

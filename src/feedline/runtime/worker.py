@@ -22,6 +22,7 @@ from torch.utils.data._utils import worker as torch_worker
 
 from feedline.errors import WorkerError
 from feedline.keys import derive
+from feedline.order import Order
 from feedline.plan import Step
 from feedline.runtime.buffers import Buffers
 from feedline.runtime.channel import Channel
@@ -41,6 +42,7 @@ class Assignment:
     dataset: Any
     collate_fn: Callable[[list[Any]], Any] | None
     worker_init_fn: Callable[[int], None] | None
+    stand_ins: Order | None
     progress: Any  # a shared array: the index that each worker is reading
 
 
@@ -108,7 +110,7 @@ class _Worker:
         if assignment.worker_init_fn is not None:
             assignment.worker_init_fn(number)
         self.reader: Reader = reader_for(assignment.dataset)
-        self._samplewise = Samplewise(self.reader, assignment.collate_fn, buffers)
+        self._samplewise = Samplewise(self.reader, assignment.collate_fn, assignment.stand_ins, buffers)
 
     def batch(self, step: Step) -> Any:
         if step.epoch != self._epoch:

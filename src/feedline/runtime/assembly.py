@@ -1,0 +1,55 @@
+"""A batch's tensors, while a native reader fills them."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from feedline.errors import SampleError
+from feedline.plan import Step
+from feedline.runtime.buffers import Buffers
+from feedline.runtime.stand_ins import Fault, patched, read_or_replace
+from feedline.runtime.work import Work
+from feedline.sources.protocol import Run, Watch
+
+
+class Assembly:
+    def __init__(self, work: Work, buffers: Buffers, step: Step) -> None:
+        assert work.reader.layout is not None
+        self._reader, self._mixer, self._step = work.reader, work.mixer, step
+        self._stand_ins = work.stand_ins
+        self._faults: list[Fault] = []
+        fields, self._bare = work.reader.layout
+        self._tensors: list[torch.Tensor] = []
+        self._columns: list[NDArray[Any]] = []
+        for shape, dtype in fields:
+            if shape is None:
+                measure = partial(work.reader.shape_of, key=int(step.keys[0]))
+                shape = read_or_replace(measure, step, 0, work.stand_ins, [])
+            if work.channels_last and not self._tensors and len(shape) == 3:
+                tensor, array = buffers.tensor_and_array((len(step.indices), *shape[1:], shape[0]), dtype)
+                tensor, array = tensor.permute(0, 3, 1, 2).detach(), array.transpose(0, 3, 1, 2)
+            else:
+                tensor, array = buffers.tensor_and_array((len(step.indices), *shape), dtype)
+            self._tensors.append(tensor)
+            self._columns.append(array)
+
+    def fill(self, start: int, stop: int, watch: Watch) -> None:
+        step, rows = self._step, np.arange(start, stop, dtype=np.int64)
+        try:
+            self._reader.fill(Run(self._columns, rows, step.indices[start:stop], step.keys[start:stop], watch))
+        except SampleError:
+            if self._stand_ins is None:
+                raise
+            for row in range(start, stop):
+                read_or_replace(partial(self._fill_row, row, watch), step, row, self._stand_ins, self._faults)
+
+    def batch(self) -> Any:
+        batch = self._tensors[0] if self._bare else self._tensors
+        return patched(batch if self._mixer is None else self._mixer(batch, self._step, in_place=True), self._faults)
+
+    def _fill_row(self, row: int, watch: Watch, index: int) -> None:
+        rows, indices = np.array([row], np.int64), np.array([index], np.int64)
+        self._reader.fill(Run(self._columns, rows, indices, self._step.keys[row : row + 1], watch))
