@@ -7,7 +7,7 @@ import objectory
 import pytest
 import torch
 from array_data import write_mnist
-from config_targets import Engine, Numbers
+from config_targets import Engine, Numbers, how_it_reads
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from support import ids, listed, rows
@@ -175,7 +175,9 @@ def cases(folder, tmp_path_factory):
         "feedline.ImageFolder": images | {"classes": {name: 2 * n for n, name in enumerate(names)}},
         "feedline.Loader": {"dataset": node("feedline.Fake", **fake), "batch_size": 2, "num_workers": 0},
         "feedline.MNIST": {"root": str(write_mnist(root)), "transform": compose("")},
+        "feedline.Mix": {"sources": [node("feedline.Fake", **fake | {"seed": n}) for n in (1, 2)], "weights": [1, 3]},
         "feedline.Mixup": mixup,
+        "feedline.Weighted": {"source": node("feedline.Fake", **fake), "weights": [0, 1, 2.5] * 3},
         "feedline.Topology": {"rank": 1, "world_size": 2},
         "feedline.lightning.DataModule": {
             "train": node("feedline.Fake", **fake),
@@ -196,7 +198,7 @@ def behaviour(built):
     """The batches that come of an object, and how they are made."""
     if isinstance(built, feedline.Loader):
         with built:
-            return built.explain(), list(map(rows, built))
+            return how_it_reads(built), list(map(rows, built))
     if isinstance(built, list | dict):
         return [behaviour(each) for each in (built.values() if isinstance(built, dict) else built)]
     if hasattr(built, "train_dataloader"):
