@@ -171,3 +171,19 @@ def test_the_fingerprint_is_pinned_and_names_the_values_whatever_holds_them():
     for other in array[::-1], array.view(np.float32), array.reshape(100, 50, 40):
         with pytest.raises(feedline.StateError):
             Loader(Arrays(other), 8).load_state_dict(state)
+
+
+def test_a_memmap_whose_file_was_replaced_is_pickled_with_the_values_it_maps(tmp_path):
+    values = np.zeros((1000, 4), np.float32)
+    np.save(tmp_path / "x.npy", values)
+    source = feedline.Arrays(np.load(tmp_path / "x.npy", mmap_mode="r"))
+    values[1] = 9
+    np.save(tmp_path / "y.npy", values)
+    (tmp_path / "y.npy").replace(tmp_path / "x.npy")
+    assert not pickle.loads(pickle.dumps(source))[1].any()
+
+
+def test_a_transform_that_works_in_place_leaves_an_object_array_alone():
+    lists = np.array([[1], [2, 3]], object)
+    feedline.Arrays(lists, transform=lambda row: row.append(0))[0]
+    assert lists[0] == [1]

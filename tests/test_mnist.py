@@ -100,3 +100,9 @@ def test_a_malformed_file_is_refused_in_little_memory(tmp_path, case):
         assert tracemalloc.get_traced_memory()[1] < 5 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_the_other_sets_files_in_a_flat_folder_get_a_warning(train):
+    with pytest.warns(feedline.FeedlineWarning, match="are FashionMNIST's"):
+        feedline.MNIST(fashion_mnist(), train)

@@ -369,3 +369,16 @@ def test_a_forked_worker_leaves_its_parents_store_alone_and_publishes_its_own(pa
     """
     assert output_of(start_python(code, *paths[:2])) == "0"
     assert epoch(new_run(), paths[:2]) == 0
+
+
+@pytest.mark.parametrize("no_room", ["limit", "disk"])
+def test_nothing_is_evicted_when_that_cannot_make_room(cache, paths, monkeypatch, no_room):
+    epoch(new_run("first"), paths)
+    os.utime(next(cache.glob("seek-v1/*")), (LAST_WEEK, LAST_WEEK))
+    before = packs(cache)
+    if no_room == "limit":
+        monkeypatch.setenv("FEEDLINE_CACHE_BYTES", "0")
+    else:
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=2**40, free=0))
+    epoch(new_run("second"), paths)
+    assert packs(cache) == before

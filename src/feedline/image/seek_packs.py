@@ -46,17 +46,26 @@ class PackFolder:
 
     def make_room(self, wanted: int, limit: int) -> int:
         """Evict packs until `wanted` bytes fit, or none may go. Returns the bytes that fit."""
+        if limit == 0:
+            return 0
         os.makedirs(self.path, exist_ok=True)
         stored = sorted(self._stored())
         disk = shutil.disk_usage(self.path)
         room = min(limit - sum(file.size for file in stored), disk.free - min(_DISK_RESERVE_BYTES, disk.total // 10))
-        for file in stored:
-            # Data sets that are in use at the same time would evict each other in every epoch.
-            if room >= wanted or file.folder_used_at >= self._opened_at:
+        # Data sets that are in use at the same time would evict each other in every epoch.
+        idle = [
+            file
+            for file in stored
+            if file.folder_used_at < self._opened_at
+            and os.path.dirname(file.path) != self.path
+            and file.path.endswith(".pack")
+        ]
+        for file in idle if room + sum(file.size for file in idle) > 0 else ():
+            if room >= wanted:
                 break
-            folder = os.path.dirname(file.path)
-            if folder != self.path and file.path.endswith(".pack") and remove(file.path):
+            if remove(file.path):
                 room += file.size
+                folder = os.path.dirname(file.path)
                 with contextlib.suppress(OSError):
                     os.utime(folder, (file.folder_used_at, file.folder_used_at))  # eviction is not use
                     os.rmdir(folder)

@@ -1,5 +1,6 @@
 """The form in which a row of an array reaches its transform."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -36,7 +37,9 @@ def row_of(array: Array, index: int) -> Any:
     row = array[index]
     if isinstance(row, torch.Tensor):
         return row.clone()
-    return np.array(row, row.dtype.newbyteorder("="), order="C") if isinstance(row, np.ndarray) else row
+    if not isinstance(row, np.ndarray) or row.dtype.hasobject:
+        return copy.deepcopy(row)
+    return np.array(row, row.dtype.newbyteorder("="), order="C")
 
 
 def in_form(row: Any, form: Form) -> Any:

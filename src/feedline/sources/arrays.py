@@ -12,7 +12,7 @@ from feedline.image.recognize import Transform, check_callable, flatten
 from feedline.sources.array_forms import form_for, in_form, row_of
 from feedline.sources.array_reader import array_reader
 from feedline.sources.columns import Array, Column, fingerprint_of
-from feedline.sources.mapped import FileView
+from feedline.sources.mapped import FileView, file_behind
 from feedline.sources.protocol import Reader, Source
 
 
@@ -27,6 +27,7 @@ class Arrays(Source):
             raise ConfigError("Arrays() has no arrays; pass one or more, as in Arrays(inputs, labels).")
         check_callable(transform=transform)
         self.arrays = tuple(_checked(number, array) for number, array in enumerate(arrays))
+        self._files = {file_behind(array) for array in self.arrays}
         self.transform = transform
         check_lengths(self.arrays)
 
@@ -43,7 +44,7 @@ class Arrays(Source):
         return f"{type(self).__name__}({', '.join(f'{each.dtype}{list(each.shape)}' for each in self.arrays)})"
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[int, str]]:
-        arrays = [FileView.of(array) or array for array in self.arrays]
+        arrays = [(file_behind(array) in self._files and FileView.of(array)) or array for array in self.arrays]
         mapped = {n: _fingerprint(self.arrays[n]) for n, each in enumerate(arrays) if isinstance(each, FileView)}
         return {**vars(self), "arrays": arrays}, mapped
 
@@ -54,7 +55,7 @@ class Arrays(Source):
             path, arrays[number] = arrays[number].path, arrays[number].open()
             if _fingerprint(arrays[number]) != fingerprint:
                 raise ConfigError(f"{path!r} has changed since it was mapped; make a new Arrays from it.")
-        vars(self).update(attributes, arrays=tuple(arrays))
+        vars(self).update(attributes, arrays=tuple(arrays), _files={file_behind(array) for array in arrays})
 
     def _reader(self, dtype: torch.dtype | None) -> Reader:
         check_lengths(self.arrays)

@@ -39,6 +39,15 @@ class FileView:
             raise ConfigError(f"Cannot map {self.path!r} again ({error}); keep the file while it is in use.") from None
 
 
+def file_behind(array: Any) -> tuple[int, int] | None:
+    """The device and inode that a memmap's path leads to now, which change if the file is replaced."""
+    try:
+        status = os.stat(getattr(_mapping_of(array), "filename", None) or "")
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
 def is_mapped(array: Any) -> bool:
     return _mapping_of(array) is not None
 

@@ -9,12 +9,19 @@ import torch
 from PIL import Image
 from torchvision import datasets
 
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, warn
 from feedline.image.recognize import Transform, check_callable
 from feedline.sources.download import download as download_files
 from feedline.sources.idx import read_idx
 from feedline.sources.pixels import labelled_reader
 from feedline.sources.protocol import Reader, Source
+
+_FIRST_LABELS = {
+    (5, 0, 4, 1, 9, 2, 1, 3, 1, 4): "MNIST",
+    (7, 2, 1, 0, 4, 1, 4, 9, 5, 9): "MNIST",
+    (9, 0, 0, 3, 0, 2, 7, 2, 5, 5): "FashionMNIST",
+    (9, 2, 1, 1, 6, 1, 4, 6, 5, 7): "FashionMNIST",
+}
 
 
 class MNIST(Source):
@@ -80,7 +87,7 @@ class MNIST(Source):
         if may_download:
             try:
                 return self._read(names)
-            except ConfigError:  # missing, or cut short by another program
+            except ConfigError:  # missing, or a .gz that another program cut short
                 download_files(self.raw_folder, self.mirrors, self.resources)
         return self._read(names)
 
@@ -89,6 +96,12 @@ class MNIST(Source):
             images, labels = (_find(folder, name) for name in names)
             if images and labels:
                 targets = read_idx(labels, 1).astype(np.int64)
+                found = _FIRST_LABELS.get(tuple(targets[:10].tolist()))
+                if folder == self.root and found and (found == "FashionMNIST") != isinstance(self, FashionMNIST):
+                    warn(
+                        f"The files in {folder!r} are {found}'s, which have the same names as {type(self).__name__}'s; "
+                        f"use feedline.{found}, or another root."
+                    )
                 return torch.from_numpy(read_idx(images, 3, len(targets))), torch.from_numpy(targets)
         raise _NotFound(
             f"Neither {self.raw_folder!r} nor {self.root!r} has both {names[0]} and {names[1]}, plain or as .gz; put "
