@@ -48,8 +48,3 @@ def scaled(samples, factor):
 
 def refuse():
     raise OSError("the disk is away")
-
-
-def how_it_reads(loader):
-    """Without the state of the seek index, which changes as it fills."""
-    return [line for line in loader.explain().splitlines() if not line.startswith("Seek index")]

@@ -7,7 +7,7 @@ import objectory
 import pytest
 import torch
 from array_data import write_mnist
-from config_targets import Engine, Numbers, how_it_reads
+from config_targets import Engine, Numbers
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from support import ids, listed, rows
@@ -169,7 +169,7 @@ def cases(folder, tmp_path_factory):
     mixup = {"cutmix_minmax": [0.2, 0.8], "num_classes": 29}
     return {
         "feedline.Arrays": {"_args_": [[[1.0, 2.0], [3.0, 4.0]], [0, 1]]},
-        "feedline.Cached": {"source": node("feedline.ImageFolder", **images, classes=names)},
+        "feedline.Cached": {"source": node("feedline.ImageFolder", **images, classes=names), "max_bytes": 10**6},
         "feedline.Fake": fake,
         "feedline.FashionMNIST": {"root": str(write_mnist(root, "FashionMNIST")), "transform": compose("v2.")},
         "feedline.ImageFolder": images | {"classes": {name: 2 * n for n, name in enumerate(names)}},
@@ -198,7 +198,7 @@ def behaviour(built):
     """The batches that come of an object, and how they are made."""
     if isinstance(built, feedline.Loader):
         with built:
-            return how_it_reads(built), list(map(rows, built))
+            return built.explain(), list(map(rows, built))
     if isinstance(built, list | dict):
         return [behaviour(each) for each in (built.values() if isinstance(built, dict) else built)]
     if hasattr(built, "train_dataloader"):
