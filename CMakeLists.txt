@@ -41,6 +41,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/image/resize.cpp
   native/image/resize_avx2.cpp
   native/image/taps.cpp
+  native/image/warp.cpp
   native/jpeg/codebook.cpp
   native/jpeg/colour.cpp
   native/jpeg/decoder.cpp

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from augment_support import width_first  # noqa: F401
 from PIL import Image
 from scipy import stats
 from support import MEAN, STD, augment, picture, write_folder
@@ -20,17 +21,6 @@ from feedline.image.recognize import recognize
 BICUBIC = v1.InterpolationMode.BICUBIC
 both_versions = pytest.mark.parametrize("T", [v1, v2], ids=["v1", "v2"])
 pytestmark = pytest.mark.filterwarnings(r"ignore:The transform `ToTensor\(\)` is deprecated")
-
-
-@pytest.fixture
-def width_first(monkeypatch):
-    """Makes torchvision the oracle on any Pillow, by fixing the order of the two passes."""
-    resize = Image.Image.resize
-
-    def in_two_passes(image, size, resample=None, **options):
-        return resize(resize(image, (size[0], image.height), resample, **options), size, resample, **options)
-
-    monkeypatch.setattr(Image.Image, "resize", in_two_passes)
 
 
 def ours(folder, transform, **options):
@@ -68,7 +58,8 @@ GEOMETRY = {
 
 @both_versions
 @pytest.mark.parametrize("name", GEOMETRY)
-def test_geometry_gives_torchvisions_pixels(folder, width_first, T, name):
+@pytest.mark.usefixtures("width_first")
+def test_geometry_gives_torchvisions_pixels(folder, T, name):
     transform = T.Compose([*GEOMETRY[name](T), T.PILToTensor()])
     assert_same(ours(folder, transform), theirs(folder, transform))
 
@@ -98,17 +89,20 @@ def test_conversions_give_torchvisions_values_to_the_last_bit(folder, name):
 
 
 @pytest.mark.parametrize("weights", ["ResNet50_Weights.IMAGENET1K_V2", "Swin_T_Weights.IMAGENET1K_V1"])
-def test_a_pretrained_models_transform_is_recognised(folder, width_first, weights):
+@pytest.mark.usefixtures("width_first")
+def test_a_pretrained_models_transform_is_recognised(folder, weights):
     transform = torchvision.models.get_weight(weights).transforms()
     assert_same(ours(folder, transform), theirs(folder, transform))
 
 
-def test_real_photos_give_torchvisions_evaluation_batch(real_data, width_first):
+@pytest.mark.usefixtures("width_first")
+def test_real_photos_give_torchvisions_evaluation_batch(real_data):
     transform = v1.Compose([v1.Resize(256), v1.CenterCrop(224), v1.ToTensor(), v1.Normalize(MEAN, STD)])
     assert torch.equal(ours(real_data / "photos", transform), theirs(real_data / "photos", transform))
 
 
-def test_a_zone_plate_is_antialiased_as_by_torchvision(tmp_path, width_first):
+@pytest.mark.usefixtures("width_first")
+def test_a_zone_plate_is_antialiased_as_by_torchvision(tmp_path):
     y, x = np.mgrid[-400:400, -600:600]
     (tmp_path / "plate").mkdir()
     Image.fromarray((127.5 + 127.5 * np.cos((x * x + y * y) / 400)).astype(np.uint8)).save(tmp_path / "plate/a.png")
@@ -157,13 +151,14 @@ FOREIGN = {
     "CenterCrop may pad": lambda: [v1.ToTensor(), v1.Normalize(MEAN, STD), v1.CenterCrop(60)],
     "RandomCrop has padding": lambda: [v1.CenterCrop(20), v1.RandomCrop(16, padding=-2), v1.ToTensor()],
     "Normalize cannot": lambda: [v1.CenterCrop(256), v1.ToTensor(), v1.Normalize(torch.rand(3, 1, 256), 1.0)],
-    "Grayscale is not": lambda: [v1.Resize((9, 9)), v1.Grayscale(), v1.ToTensor()],
+    "Grayscale has num_output_channels=1": lambda: [v1.Resize((9, 9)), v1.Grayscale(), v1.ToTensor()],
     "Lambda is not": lambda: [v1.Resize((9, 9)), v1.ToTensor(), v1.Lambda(lambda image: image.half())],
 }
 
 
 @pytest.mark.parametrize("cause", FOREIGN)
-def test_anything_else_gives_torchvisions_result_and_one_warning_that_names_it(folder, width_first, cause):
+@pytest.mark.usefixtures("width_first")
+def test_anything_else_gives_torchvisions_result_and_one_warning_that_names_it(folder, cause):
     transform = v1.Compose(FOREIGN[cause]())
     loader = feedline.Loader(feedline.ImageFolder(folder, transform), 999, num_workers=0)
     with pytest.warns(feedline.FeedlineWarning, match=cause) as caught:
@@ -236,7 +231,8 @@ RANDOM = {
 
 @both_versions
 @pytest.mark.parametrize("name", RANDOM)
-def test_random_transforms_give_torchvisions_results_as_often_as_it_does(tmp_path, width_first, T, name):
+@pytest.mark.usefixtures("width_first")
+def test_random_transforms_give_torchvisions_results_as_often_as_it_does(tmp_path, T, name):
     (tmp_path / "a").mkdir()
     image = picture(0, 5, 4)
     image.save(tmp_path / "a/a.png")

@@ -25,6 +25,10 @@ private:
     uint64_t key_, counter_;
 };
 
+Filter any_filter(Draws& draws) {
+    return Filter(draws.below(2));
+}
+
 class Resolver {
 public:
     Resolver(uint64_t key, Plan& plan) : key_(key), plan_(plan) {}
@@ -47,10 +51,34 @@ public:
         return (*this)(Resize{width <= height ? upright : lying, step.filter});
     }
 
+    bool operator()(const ResizeToFit& step) { return fit(step, 1, 1, step.resize.filter); }
+
+    bool operator()(const RandomResizeToFit& step) {
+        Draws draws(key_, step.stream);
+        double scale = 1, stretch = 1;
+        if (draws.uniform() < step.scale_probability) {
+            scale = draws.uniform(step.scale[0], step.scale[1]);
+            if (step.scales_area) scale = 1 / std::sqrt(scale);
+        }
+        if (draws.uniform() < step.ratio_probability)
+            stretch = std::sqrt(std::exp(draws.uniform(std::log(step.ratio[0]), std::log(step.ratio[1]))));
+        return fit(step.fit, scale * stretch, scale / stretch,
+                   step.random_filter ? any_filter(draws) : step.fit.resize.filter);
+    }
+
+    bool operator()(const RandomCropOrPad& step) {
+        Draws draws(key_, step.stream);
+        const int across = size().width - step.size.width, down = size().height - step.size.height;
+        const int top = draws.below(std::abs(down) + 1), left = draws.below(std::abs(across) + 1);
+        return pad({across < 0 ? left : 0, down < 0 ? top : 0, across < 0 ? -across - left : 0,
+                    down < 0 ? -down - top : 0, step.mode, step.fill}) &&
+               crop(across < 0 ? 0 : left, down < 0 ? 0 : top, step.size);
+    }
+
     bool operator()(const CenterCrop& step) {
         const int across = std::max(step.size.width - size().width, 0),
                   down = std::max(step.size.height - size().height, 0);
-        if (!pad({across / 2, down / 2, (across + 1) / 2, (down + 1) / 2})) return false;
+        if (!pad({across / 2, down / 2, (across + 1) / 2, (down + 1) / 2, step.mode, step.fill})) return false;
         const int left = int(std::nearbyint((size().width - step.size.width) / 2.0));
         const int top = int(std::nearbyint((size().height - step.size.height) / 2.0));
         return crop(left, top, step.size);
@@ -68,7 +96,11 @@ public:
         return pad(sides) && crop_anywhere(step.size, draws);
     }
 
-    bool operator()(const RandomResizedCrop& step) { return crop_random_box(step) && (*this)(step.resize); }
+    bool operator()(const RandomResizedCrop& step) {
+        Draws draws(key_, step.stream);
+        return crop_random_box(step, draws) &&
+               (*this)(Resize{step.resize.size, step.random_filter ? any_filter(draws) : step.resize.filter});
+    }
 
     bool operator()(const RandomFlip& step) {
         const bool drawn = Draws(key_, step.stream).uniform() < step.probability;
@@ -82,6 +114,16 @@ private:
         plan_.edits.push_back(edit);
         plan_.sizes.push_back({width, height});
         return std::min(width, height) >= 1 && std::max(width, height) <= kLongestSide;
+    }
+
+    bool fit(const ResizeToFit& step, double widen, double heighten, Filter filter) {
+        const double width = size().width, height = size().height;
+        const double across = width / step.resize.size.width, down = height / step.resize.size.height;
+        const double shrink = std::max(across, down) * step.longest + std::min(across, down) * (1 - step.longest);
+        const double new_width = std::nearbyint(width * widen / shrink),
+                     new_height = std::nearbyint(height * heighten / shrink);
+        const auto fits = [](double side) { return 1 <= side && side <= kLongestSide; };
+        return fits(new_width) && fits(new_height) && (*this)(Resize{{int(new_width), int(new_height)}, filter});
     }
 
     bool pad(const Pad& sides) {
@@ -100,10 +142,9 @@ private:
         return crop(left, top, box);
     }
 
-    bool crop_random_box(const RandomResizedCrop& step) {
+    bool crop_random_box(const RandomResizedCrop& step, Draws& draws) {
         const double width = size().width, height = size().height;
         const auto [narrowest, widest] = step.ratio;
-        Draws draws(key_, step.stream);
         for (int attempt = 0; attempt < kCropAttempts; ++attempt) {
             const double area = width * height * draws.uniform(step.scale[0], step.scale[1]);
             const double aspect = std::exp(draws.uniform(std::log(narrowest), std::log(widest)));

@@ -38,8 +38,33 @@ struct ResizeKeepingAspect {
     Filter filter;
 };
 
+struct ResizeToFit {
+    Resize resize;
+    double longest;
+};
+
+struct RandomResizeToFit {
+    ResizeToFit fit;
+    bool random_filter;
+    double scale_probability;
+    std::array<double, 2> scale;
+    bool scales_area;
+    double ratio_probability;
+    std::array<double, 2> ratio;
+    uint64_t stream;
+};
+
 struct CenterCrop {
     Size size;
+    PadMode mode;
+    std::array<uint8_t, 3> fill;
+};
+
+struct RandomCropOrPad {
+    Size size;
+    PadMode mode;
+    std::array<uint8_t, 3> fill;
+    uint64_t stream;
 };
 
 struct RandomCrop {
@@ -53,6 +78,7 @@ struct RandomResizedCrop {
     Resize resize;
     std::array<double, 2> scale, ratio;
     uint64_t stream;
+    bool random_filter;
 };
 
 struct RandomFlip {
@@ -61,7 +87,8 @@ struct RandomFlip {
     uint64_t stream;
 };
 
-using Step = std::variant<Resize, ResizeKeepingAspect, CenterCrop, RandomCrop, RandomResizedCrop, RandomFlip>;
+using Step = std::variant<Resize, ResizeKeepingAspect, ResizeToFit, RandomResizeToFit, CenterCrop, RandomCropOrPad,
+                          RandomCrop, RandomResizedCrop, RandomFlip>;
 using Geometry = std::vector<Step>;
 using Edit = std::variant<Crop, Pad, Mirror, Resize>;
 

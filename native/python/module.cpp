@@ -1,11 +1,13 @@
 // feedline._native: checks every argument, then works without the GIL. _native.pyi describes the calls.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 
 #include <stdexcept>
 
 #include "image/output.h"
+#include "image/warp.h"
 #include "python/gil.h"
 #include "python/recipe.h"
 #include "workspace.h"
@@ -200,6 +202,17 @@ private:
     Table table_;
 };
 
+bool warp_into(const Input<uint8_t, 3>& array, std::array<double, 6> matrix, bool bicubic, std::array<uint8_t, 3> fill,
+               const nb::ndarray<uint8_t, nb::ndim<3>, nb::c_contig, nb::device::cpu>& out) {
+    const Images image(array);
+    for (size_t axis = 0; axis < 3; ++axis) require(out.shape(axis) == array.shape(axis), "the shapes must be equal");
+    const Warp how{matrix, bicubic ? Filter::kBicubic : Filter::kBilinear, fill};
+    return can_warp(image.size, how) && without_gil([&] {
+               warp(image.data, image.size, image.channels, how, out.data());
+               return true;
+           });
+}
+
 void bind_catalogue(nb::module_& module) {
     using seek::Catalogue;
     nb::enum_<Catalogue::PackState>(module, "PackState")
@@ -240,5 +253,6 @@ NB_MODULE(_native, module) {
         .def("arrays", &Pipeline::arrays, "images"_a, "indices"_a, "keys"_a, "out"_a.noconvert(), "rows"_a, "start"_a)
         .def("file", &Pipeline::file, "path"_a, "key"_a, "catalogue"_a.none(), "most_pixels"_a)
         .def("array", &Pipeline::array, "image"_a, "key"_a);
+    module.def("warp", &warp_into, "image"_a, "matrix"_a, "bicubic"_a, "fill"_a, "out"_a.noconvert());
     module.def("set_vectorised", [](bool wanted) { return avx2_enabled = wanted && has_avx2(); });
 }

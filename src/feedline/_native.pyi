@@ -65,5 +65,10 @@ class Pipeline:
     def file(self, path: bytes, key: int, catalogue: Catalogue | None, most_pixels: int) -> NDArray[Any] | None: ...
     def array(self, image: NDArray[np.uint8], key: int) -> NDArray[Any] | None: ...
 
+def warp(
+    image: NDArray[np.uint8], matrix: tuple[float, ...], bicubic: bool, fill: tuple[int, ...], out: NDArray[np.uint8]
+) -> bool:
+    """Pillow's bilinear or bicubic affine transform of (H, W, C) pixels. Declines a matrix with absurd numbers."""
+
 def set_vectorised(wanted: bool, /) -> bool:
     """Choose between AVX2 and portable code for the whole process. Returns whether AVX2 is now in use."""

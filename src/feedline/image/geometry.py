@@ -54,14 +54,14 @@ def resolve(geometry: recipe.Geometry, width: int, height: int, key: int) -> tup
     return edits, width, height
 
 
-def fixed_size(geometry: recipe.Geometry) -> tuple[int, int] | None:
-    """The (height, width) of every result, or None where it depends on the image."""
+def fixed_size(geometry: recipe.Geometry, before: tuple[int, int] | None = None) -> tuple[int, int] | None:
+    """The (height, width) of every result, or None where it depends on the image. `before` is that of every image."""
     for step in reversed(geometry):
-        if isinstance(step, recipe.ResizeKeepingAspect):
+        if isinstance(step, recipe.AspectStep):
             return None
         if not isinstance(step, recipe.RandomFlip):
             return step.height, step.width
-    return None
+    return before
 
 
 def _edits(step: recipe.Step, width: int, height: int, key: int) -> Iterator[Edit]:
@@ -70,13 +70,20 @@ def _edits(step: recipe.Step, width: int, height: int, key: int) -> Iterator[Edi
             yield step
         case recipe.ResizeKeepingAspect():
             yield _keeping_aspect(step, width, height)
+        case recipe.ResizeToFit():
+            yield recipe.Resize(*_fitted(step, width, height, 1.0, 1.0), step.filter)
+        case recipe.RandomResizeToFit():
+            yield _randomly_fitted(step, width, height, Draws(key, step.stream))
+        case recipe.RandomCropOrPad():
+            yield from _crop_or_pad(step, width, height, Draws(key, step.stream))
         case recipe.CenterCrop():
             yield from _center_crop(step, width, height)
         case recipe.RandomCrop():
             yield from _random_crop(step, width, height, Draws(key, step.stream))
         case recipe.RandomResizedCrop():
-            yield _random_box(step, width, height, Draws(key, step.stream))
-            yield recipe.Resize(step.height, step.width, step.filter)
+            draws = Draws(key, step.stream)
+            yield _random_box(step, width, height, draws)
+            yield recipe.Resize(step.height, step.width, _drawn_filter(step.filter, draws))
         case recipe.RandomFlip():
             if Draws(key, step.stream).uniform() < step.probability:
                 yield Mirror(step.vertical)
@@ -91,10 +98,46 @@ def _keeping_aspect(step: recipe.ResizeKeepingAspect, width: int, height: int) -
     return recipe.Resize(long, short, step.filter) if width <= height else recipe.Resize(short, long, step.filter)
 
 
+def _drawn_filter(name: recipe.DrawnFilter, draws: Draws) -> recipe.Filter:
+    if name != "random":
+        return name
+    return "bicubic" if draws.below(2) else "bilinear"
+
+
+def _fitted(
+    step: recipe.ResizeToFit | recipe.RandomResizeToFit, width: int, height: int, widen: float, heighten: float
+) -> tuple[int, int]:
+    across, down = width / step.width, height / step.height
+    shrink = max(across, down) * step.longest + min(across, down) * (1 - step.longest)
+    return round(height * heighten / shrink), round(width * widen / shrink)
+
+
+def _randomly_fitted(step: recipe.RandomResizeToFit, width: int, height: int, draws: Draws) -> recipe.Resize:
+    scale = stretch = 1.0
+    if draws.uniform() < step.scale_probability:
+        scale = draws.uniform(*step.scale)
+        if step.scales_area:
+            scale = 1 / math.sqrt(scale)
+    if draws.uniform() < step.ratio_probability:
+        stretch = math.sqrt(math.exp(draws.uniform(math.log(step.ratio[0]), math.log(step.ratio[1]))))
+    size = _fitted(step, width, height, scale * stretch, scale / stretch)
+    return recipe.Resize(*size, _drawn_filter(step.filter, draws))
+
+
+def _crop_or_pad(step: recipe.RandomCropOrPad, width: int, height: int, draws: Draws) -> Iterator[Edit]:
+    across, down = width - step.width, height - step.height
+    top, left = draws.below(abs(down) + 1), draws.below(abs(across) + 1)
+    left, before, after = (0, left, -across - left) if across < 0 else (left, 0, 0)
+    top, above, below = (0, top, -down - top) if down < 0 else (top, 0, 0)
+    if across < 0 or down < 0:
+        yield Pad(before, above, after, below, step.mode, step.fill)
+    yield Crop(left, top, step.width, step.height)
+
+
 def _center_crop(step: recipe.CenterCrop, width: int, height: int) -> Iterator[Edit]:
     across, down = max(step.width - width, 0), max(step.height - height, 0)
     if across or down:
-        yield Pad(across // 2, down // 2, (across + 1) // 2, (down + 1) // 2)
+        yield Pad(across // 2, down // 2, (across + 1) // 2, (down + 1) // 2, step.mode, step.fill)
     # round() goes to the even neighbour, as torchvision's does.
     left, top = round((width + across - step.width) / 2), round((height + down - step.height) / 2)
     yield Crop(left, top, step.width, step.height)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Filter = Literal["bilinear", "bicubic"]
+DrawnFilter = Filter | Literal["random"]  # either of the two, as likely
 PadMode = Literal["constant", "edge", "reflect", "symmetric"]
 
 
@@ -24,11 +25,50 @@ class ResizeKeepingAspect:
 
 
 @dataclass(frozen=True)
-class CenterCrop:
-    """Pads with black where the image is too small."""
+class ResizeToFit:
+    """Keeps the aspect. The result just covers height x width if `longest` is 0, and just fits into it if that is 1."""
 
     height: int
     width: int
+    longest: float
+    filter: Filter
+
+
+@dataclass(frozen=True)
+class RandomResizeToFit:
+    """`ResizeToFit`, then perhaps scaled and perhaps stretched, in one resize."""
+
+    height: int
+    width: int
+    longest: float
+    filter: DrawnFilter
+    scale_probability: float
+    scale: tuple[float, float]
+    scales_area: bool  # `scale` is the share of the area that stays in view, and not a factor for the sides
+    ratio_probability: float
+    ratio: tuple[float, float]
+    stream: int
+
+
+@dataclass(frozen=True)
+class CenterCrop:
+    """Pads where the image is too small."""
+
+    height: int
+    width: int
+    fill: tuple[int, int, int] = (0, 0, 0)
+    mode: PadMode = "constant"
+
+
+@dataclass(frozen=True)
+class RandomCropOrPad:
+    """Along each axis, the smaller of the image and the result lies anywhere within the other."""
+
+    height: int
+    width: int
+    fill: tuple[int, int, int]
+    mode: PadMode
+    stream: int
 
 
 @dataclass(frozen=True)
@@ -48,7 +88,7 @@ class RandomResizedCrop:
     width: int
     scale: tuple[float, float]
     ratio: tuple[float, float]
-    filter: Filter
+    filter: DrawnFilter
     stream: int
 
 
@@ -59,5 +99,6 @@ class RandomFlip:
     stream: int
 
 
-Step = Resize | ResizeKeepingAspect | CenterCrop | RandomCrop | RandomResizedCrop | RandomFlip
+AspectStep = ResizeKeepingAspect | ResizeToFit | RandomResizeToFit
+Step = Resize | AspectStep | CenterCrop | RandomCrop | RandomCropOrPad | RandomResizedCrop | RandomFlip
 Geometry = tuple[Step, ...]

@@ -22,7 +22,7 @@ from feedline.keys import Keys
 if TYPE_CHECKING:
     from feedline._native import Catalogue, Pipeline
 
-__all__ = ["Paths", "Renderer", "native_missing"]
+__all__ = ["Indices", "Paths", "Renderer", "blaming", "check_fit", "native_missing"]
 
 Indices = NDArray[np.int64]
 
@@ -79,7 +79,7 @@ class Renderer:
                 if sample == len(indices):
                     break
             path, only = paths[int(indices[sample])], slice(sample, sample + 1)
-            with _blaming(path):
+            with blaming(path):
                 pixels = reference.to_pixels(reference.open_rgb(path))
                 self.arrays(pixels[np.newaxis], np.zeros(1, np.int64), keys[only], out, rows[only])
             done[sample] = 1
@@ -96,17 +96,13 @@ class Renderer:
                 if sample == len(indices):
                     break
             result = self.array(images[indices[sample]], int(keys[sample]))
-            if result.shape != out.shape[1:]:
-                raise ValueError(
-                    f"the transform gives {result.shape[2]}x{result.shape[1]} pixels and the batch holds "
-                    f"{out.shape[3]}x{out.shape[2]}; end it with a Resize to a fixed (height, width) or with a crop"
-                )
+            check_fit(result, out)
             out[rows[sample]] = result
             sample += 1
 
     def file(self, path: str, key: int) -> NDArray[Any]:
         """A new (C, H, W) array: contiguous with a table, channels-last without one."""
-        with _blaming(path):
+        with blaming(path):
             result = self._pipeline.file(os.fsencode(path), key, *self._decode_options()) if self._pipeline else None
             if result is None:
                 return self.array(reference.to_pixels(reference.open_rgb(path)), key)
@@ -135,8 +131,16 @@ class Renderer:
         return self._store.catalogue() if self._store else None, int(min(max(limit, 0), _NO_PIXEL_LIMIT))
 
 
+def check_fit(sample: NDArray[Any], batch: NDArray[Any]) -> None:
+    if sample.shape != batch.shape[1:]:
+        raise ValueError(
+            f"the transform gives {sample.shape[2]}x{sample.shape[1]} pixels and the batch holds "
+            f"{batch.shape[3]}x{batch.shape[2]}; end it with a Resize to a fixed (height, width) or with a crop"
+        )
+
+
 @contextlib.contextmanager
-def _blaming(path: str) -> Iterator[None]:
+def blaming(path: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

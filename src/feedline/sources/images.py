@@ -8,16 +8,14 @@ import torch
 from numpy.typing import NDArray
 
 from feedline.errors import warn
-from feedline.image.geometry import fixed_size
-from feedline.image.recipe import RandomFlip
+from feedline.image.augment.erasing import Eraser, bits_of
+from feedline.image.augment.renderer import AugmentingRenderer
 from feedline.image.recognize import Translation, name_of, recognize
 from feedline.image.reference import to_image
 from feedline.image.renderer import Renderer, native_missing
 from feedline.image.seek_store import SeekStore
 from feedline.sources.pixel_cache import PixelCache
 from feedline.sources.protocol import Field, Layout, Reader
-
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class ImageReader(Reader):
@@ -47,10 +45,13 @@ class ImageReader(Reader):
         elif self._table is not None:
             cast = dtype is not None and self._table.is_floating_point()
             self._batch_table = self._table.to(dtype) if cast else self._table
-            keeps_size = all(isinstance(step, RandomFlip) for step in translation.geometry)
-            size = source_size if keeps_size else fixed_size(translation.geometry)
+            size = translation.size(source_size)
             images = Field(None if size is None else (channels, *size), self._batch_table.dtype)
             self.layout = Layout((images, Field((), torch.int64)))
+        self._erasers: dict[torch.dtype, Eraser] = {}  # made here, since the threads must not use torch
+        if translation.erasings and self._table is not None and self._batch_table is not None:
+            for wanted in self._table.dtype, self._batch_table.dtype:
+                self._erasers[wanted] = Eraser(translation.erasings, self._table.dtype, wanted)
 
     def signature(self) -> Any:
         return self._translation.signature(), id(self._target_transform), self.layout
@@ -89,14 +90,19 @@ class ImageReader(Reader):
 
     def _renderer_from(self, step: int, table: torch.Tensor | None) -> Renderer:
         """Does the known work that is left once the first `step` steps of the geometry are done."""
-        return Renderer(self._translation.geometry[step:], _bits(table), self.store)
+        geometry, operations = self._translation.geometry[step:], self._translation.operations
+        bits, eraser = (None, None) if table is None else (bits_of(table), self._erasers.get(table.dtype))
+        if operations or eraser:
+            return AugmentingRenderer(geometry, operations, bits, eraser, self.store)
+        return Renderer(geometry, bits, self.store)
 
     def _wrap(self, rendered: NDArray[Any]) -> Any:
         """What the known transforms would have returned."""
         if self._table is None:
             return to_image(rendered.transpose(1, 2, 0))
         tensor = torch.from_numpy(rendered.view(f"i{rendered.itemsize}")).view(self._table.dtype)
-        return tensor.as_subclass(self._translation.tensor_type)
+        kind = self._translation.tensor_type
+        return tensor.numpy() if kind is np.ndarray else tensor.as_subclass(kind)
 
     def _finish(self, image: Any, label: int) -> tuple[Any, Any]:
         for transform in self._translation.rest:
@@ -106,10 +112,6 @@ class ImageReader(Reader):
 
 def as_bits(column: NDArray[Any]) -> NDArray[Any]:
     return column.view(np.dtype(f"u{column.itemsize}"))
-
-
-def _bits(table: torch.Tensor | None) -> NDArray[Any] | None:
-    return None if table is None else as_bits(table.view(_BITS[table.dtype.itemsize]).numpy())
 
 
 @cache

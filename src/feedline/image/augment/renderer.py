@@ -1,0 +1,113 @@
+"""A renderer with operations between its native geometry and its native table, and erasing after them."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.image import recipe
+from feedline.image.augment.effects import as_pixels
+from feedline.image.augment.erasing import Eraser
+from feedline.image.augment.operations import Operation, apply_all
+from feedline.image.geometry import fixed_size
+from feedline.image.reference import Pixels
+from feedline.image.renderer import Indices, Paths, Renderer, blaming, check_fit
+from feedline.image.seek_store import SeekStore
+from feedline.keys import Keys
+
+# Samples take each stage in groups: large enough to spare the GIL, small enough to stay in the processor's cache.
+_GROUP_BYTES = 1 << 20
+
+
+class AugmentingRenderer(Renderer):
+    def __init__(
+        self,
+        geometry: recipe.Geometry,
+        operations: tuple[Operation, ...],
+        table: NDArray[Any] | None,
+        eraser: Eraser | None,
+        store: SeekStore | None,
+    ) -> None:
+        self._geometry, self._operations, self._eraser = geometry, operations, eraser
+        self._beginning, self._ending = Renderer(geometry, None, store), Renderer((), table)
+
+    def files(
+        self, paths: Paths, indices: Indices, keys: Keys, out: NDArray[Any], rows: Indices, done: NDArray[np.uint8]
+    ) -> None:
+        size = fixed_size(self._geometry)
+
+        def begin(group: slice) -> Any:
+            if size is None:
+                return [self._beginning.file(paths[int(indices[group][0])], int(keys[group][0]))]
+            begun, places = _staging(len(indices[group]), 3, size)
+            self._beginning.files(paths, indices[group], keys[group], begun, places, done[group])
+            return begun
+
+        for group in _groups(len(indices), size, out):
+            self._finish(begin(group), keys[group], out, rows[group], _blame_among(paths, indices[group]))
+            done[group] = 1
+
+    def arrays(self, images: NDArray[np.uint8], indices: Indices, keys: Keys, out: NDArray[Any], rows: Indices) -> None:
+        size = fixed_size(self._geometry, (images.shape[1], images.shape[2]))
+
+        def begin(group: slice) -> Any:
+            if size is None:
+                return [self._beginning.array(images[indices[group][0]], int(keys[group][0]))]
+            begun, places = _staging(len(indices[group]), images.shape[3], size)
+            self._beginning.arrays(images, indices[group], keys[group], begun, places)
+            return begun
+
+        for group in _groups(len(indices), size, out):
+            self._finish(begin(group), keys[group], out, rows[group], contextlib.nullcontext)
+
+    def file(self, path: str, key: int) -> NDArray[Any]:
+        begun = self._beginning.file(path, key)
+        with blaming(path):
+            return self._finished(begun, key)
+
+    def array(self, image: NDArray[np.uint8], key: int) -> NDArray[Any]:
+        return self._finished(self._beginning.array(image, key), key)
+
+    def _augmented(self, begun: NDArray[np.uint8], key: int) -> Pixels:
+        return as_pixels(apply_all(self._operations, begun.transpose(1, 2, 0), key))
+
+    def _finished(self, begun: NDArray[np.uint8], key: int) -> NDArray[Any]:
+        sample = self._ending.array(self._augmented(begun, key), key)
+        if self._eraser:
+            self._eraser.erase(sample, key)
+        return sample
+
+    def _finish(self, begun: Any, keys: Keys, out: NDArray[Any], rows: Indices, blame: Callable[[int], Any]) -> None:
+        """`begun` is a (C, H, W) array for each sample. `blame(k)` is the context in which sample k fails."""
+        _, channels, height, width = out.shape
+        in_place = isinstance(begun, np.ndarray) and begun.shape[1:] == out.shape[1:]
+        staged = (begun if in_place else _staging(len(keys), channels, (height, width))[0]).transpose(0, 2, 3, 1)
+        for number, key in enumerate(keys.tolist()):
+            try:
+                pixels = self._augmented(begun[number], key)
+                check_fit(pixels.transpose(2, 0, 1), out)
+            except Exception:
+                with blame(number):
+                    raise
+            staged[number] = pixels  # NumPy skips this where nothing was drawn and both are the same memory
+        self._ending.arrays(staged, np.arange(len(keys), dtype=np.int64), keys, out, rows)
+        if self._eraser:
+            for row, key in zip(rows.tolist(), keys.tolist(), strict=True):
+                self._eraser.erase(out[row], key)
+
+
+def _groups(count: int, size: tuple[int, int] | None, out: NDArray[Any]) -> list[slice]:
+    length = 1 if size is None else max(_GROUP_BYTES // (out.shape[1] * math.prod(size)), 1)
+    return [slice(start, start + length) for start in range(0, count, length)]
+
+
+def _staging(count: int, channels: int, size: tuple[int, int]) -> tuple[NDArray[np.uint8], Indices]:
+    """A channels-last batch, and its rows."""
+    return np.empty((count, *size, channels), np.uint8).transpose(0, 3, 1, 2), np.arange(count, dtype=np.int64)
+
+
+def _blame_among(paths: Paths, indices: Indices) -> Callable[[int], Any]:
+    return lambda number: blaming(paths[int(indices[number])])
