@@ -299,7 +299,7 @@ def test_only_abandoned_files_of_its_own_are_deleted(cache, paths, monkeypatch):
         os.utime(path, (LAST_WEEK, LAST_WEEK))
     epoch(new_run("new"), paths)
     assert not abandoned.exists()
-    monkeypatch.setenv("FEEDLINE_CACHE_BYTES", "1")
+    monkeypatch.setenv("FEEDLINE_CACHE_BYTES", str(total_size([pack])))
     epoch(new_run("newer"), paths)
     assert not pack.exists()
     assert all(path.exists() for path in [under_way, *foreign])
