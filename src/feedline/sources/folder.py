@@ -14,6 +14,7 @@ from feedline.sources import scan
 from feedline.sources.image_files import ImageFileReader, unreadable
 from feedline.sources.listing import Listing
 from feedline.sources.protocol import Reader, Source
+from feedline.sources.skipped import Skipped
 
 
 class ImageFolder(Source):
@@ -35,6 +36,9 @@ class ImageFolder(Source):
         self.transform = transform
         self.target_transform = target_transform
         folders, hidden = scan.class_folders(self.root)
+        self._skipped = Skipped()
+        for name in hidden:
+            self._skipped.add(name, "hidden folder")
         self.class_to_idx = _class_map(folders if classes is None else classes)
         self.classes = sorted(self.class_to_idx, key=self.class_to_idx.__getitem__)
         if unknown := [name for name in folders if name not in self.class_to_idx]:
