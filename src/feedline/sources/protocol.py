@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from feedline.keys import Keys
 from feedline.order import Indices
+from feedline.storage.objects import Spans
 
 
 class Field(NamedTuple):
@@ -49,6 +50,7 @@ class Reader:
     in_memory = False  # `fill` only copies from RAM, so a small batch is not worth a thread
     longest_run: int | None = 32  # samples a thread takes at a time, to share out a batch and stop quickly
     reads_together = False  # set if `together` works
+    is_remote = False  # set if `spans` has anything to say
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -68,6 +70,10 @@ class Reader:
     def shape_of(self, index: int, key: int) -> tuple[int, ...]:
         """The shape that this sample has in the field whose shape the layout leaves open."""
         raise NotImplementedError
+
+    def spans(self, indices: Indices) -> list[Spans]:
+        """Where these samples lie in remote objects, so that they can be fetched ahead. See `feedline.storage`."""
+        return []
 
     def leaves(self) -> list["Reader"]:
         """The readers that do this one's work: itself, unless it only maps indices."""

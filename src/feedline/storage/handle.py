@@ -1,0 +1,99 @@
+"""The one way in to storage."""
+
+import io
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, BinaryIO
+
+from feedline.errors import ConfigError
+from feedline.storage import finding, local
+from feedline.storage.objects import Object, is_url, shown
+from feedline.storage.patterns import expand_braces
+from feedline.storage.remote import Remote
+
+Pattern = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_SCAN_BYTES = 1 << 23
+
+
+class Storage:
+    def __init__(self, storage_options: Mapping[str, Any] | None = None, cache_bytes: float = 0) -> None:
+        self._remote = Remote(storage_options)
+
+    def expand(self, pattern: Pattern, inside: str = "*.tar") -> list[Object]:
+        """Lists and braces keep the order written; a glob is sorted; a folder stands for the `inside` in it.
+
+        A name or glob that matches nothing is an error.
+        """
+        names = [name for each in _listed(pattern) for name in expand_braces(each)]
+        remote = finding.find(self._remote, [name for name in names if is_url(name)], inside)
+        objects = []
+        for name in names:
+            if not (found := remote[name] if is_url(name) else local.find(name, inside)):
+                raise ConfigError(f"Nothing was found at {shown(name)}; check the name, and the ends of any range.")
+            objects += found
+        return objects
+
+    def find(self, address: str) -> Object | None:
+        """The object with just this name, if there is one."""
+        if is_url(address):
+            return self._remote.head(address)
+        return local.find(address, "")[0] if os.path.isfile(address) else None
+
+    def read(self, source: Object, start: int, stop: int) -> bytes | memoryview:
+        """Exactly these bytes of this version. A memoryview is read-only."""
+        if not 0 <= start <= stop <= source.size:
+            raise ValueError(f"bytes {start} to {stop} are not within the {source.size} of {source.url}")
+        if not source.is_remote:
+            return local.read(source, start, stop)
+        return self._remote.read(source, start, stop) if start < stop else b""
+
+    def open(self, source: Object) -> AbstractContextManager[BinaryIO]:
+        """A seekable file of this version, which reads a remote object in large pieces."""
+        if not source.is_remote:
+            return local.opened(source)
+        return io.BufferedReader(_RemoteFile(self, source), _SCAN_BYTES)
+
+    def get(self, address: str) -> bytes | None:
+        """A small file, or None if there is none."""
+        return self._remote.get(address) if is_url(address) else local.get(address)
+
+    def put(self, address: str, data: bytes) -> None:
+        """Write a small file. Others see all of it or none."""
+        if is_url(address):
+            self._remote.put(address, data)
+        else:
+            local.put(address, data)
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, storage: Storage, source: Object) -> None:
+        self._storage, self._source, self._place = storage, source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._place = offset + (0, self._place, self._source.size)[whence]
+        return self._place
+
+    def readinto(self, target: Any) -> int:
+        count = min(len(target), self._source.size - self._place)
+        if count <= 0:
+            return 0
+        target[:count] = self._storage.read(self._source, self._place, self._place + count)
+        self._place += count
+        return count
+
+
+def _listed(pattern: Any) -> list[str]:
+    several = isinstance(pattern, Iterable) and not isinstance(pattern, str | bytes | Mapping)
+    patterns = list(pattern) if several else [pattern]
+    if not patterns or not all(isinstance(each, str | os.PathLike) and os.fspath(each) for each in patterns):
+        raise ConfigError(f"This {type(pattern).__name__} names no data; pass a path or URL, or a list of them.")
+    names = [os.fsdecode(each).removeprefix("file://") for each in patterns]
+    return sorted(names) if isinstance(pattern, set | frozenset) else names  # a set's order differs between ranks

@@ -1,0 +1,80 @@
+"""One version of a file or remote object, and how it is named without giving away credentials."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from feedline.errors import FeedlineError
+from feedline.permutation import Indices
+
+if TYPE_CHECKING:
+    from feedline.storage.handle import Storage
+
+_SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
+_USER = re.compile(r"(?<=://)[^/\s]*@")
+# The parts of a presigned URL that change with each signing, while the object stays the same.
+_SIGNING = re.compile(
+    r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|sig|s[etpv])=",
+    re.IGNORECASE,
+)
+
+
+class StorageError(FeedlineError, OSError):
+    """Storage could not be reached, or no longer holds what was listed. No stand-in replaces such a sample."""
+
+
+@dataclass(frozen=True, slots=True)
+class Object:
+    url: str  # an absolute path, or a URL without its password and query: safe to show and to save
+    size: int
+    version: str  # the ETag, else the time of the last change; empty if the server gives neither
+    address: str = field(repr=False)  # the whole URL, which may hold credentials
+    endpoint: str = field(default="", repr=False)
+
+    @property
+    def is_remote(self) -> bool:
+        return is_url(self.url)
+
+    @property
+    def key(self) -> str:
+        """32 hex digits that differ between any two places, and any two versions."""
+        query = self.address.partition("?")[2] if is_web(self.url) else ""
+        kept = [part for part in query.split("&") if not _SIGNING.match(part)]
+        text = ascii((self.endpoint, self.url, kept, self.size, self.version))
+        return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+class Spans(NamedTuple):
+    """Where samples lie: the k-th is bytes `starts[k]` to `stops[k]` of `objects[numbers[k]]`.
+
+    `rows[k]` is its place among the indices that were asked about. A sample may have several spans, or none.
+    """
+
+    storage: "Storage"
+    objects: Sequence[Object]
+    rows: Indices
+    numbers: Indices
+    starts: Indices
+    stops: Indices
+
+
+def is_url(text: str) -> bool:
+    return _SCHEME.match(text) is not None
+
+
+def is_web(text: str) -> bool:
+    return text[:8].lower().startswith(("http://", "https://"))
+
+
+def shown(address: str) -> str:
+    """A path or URL, less whatever in it may be a credential."""
+    return _USER.sub("", address.partition("?")[0]) if is_web(address) else address
+
+
+def changed(known: Object, size: int, version: str) -> StorageError:
+    return StorageError(
+        f"{known.url} has changed since it was listed (from {known.size:,} bytes, version {known.version}, to "
+        f"{size:,} bytes, version {version}); leave the data alone while it is read, and open the dataset again."
+    )
