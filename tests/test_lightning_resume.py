@@ -132,6 +132,17 @@ def test_another_order_is_refused_in_mid_epoch_and_named_between_epochs(plain):
         assert len(fit(data_module(seed=1), plain["folder"] / "epoch-4.ckpt", **PLAIN)["seen"]) == 8
 
 
+def test_a_bare_loader_refuses_another_global_batch_in_mid_epoch(tmp_path):
+    fit(bare_loaders(), folder=tmp_path, max_epochs=1)
+    with pytest.raises(feedline.StateError, match="step 2 .* global batch is now 4"):
+        fit(
+            feedline.Loader(runs.source(), 4, True, num_workers=0),
+            tmp_path / "batch-2.ckpt",
+            limit_val_batches=0,
+            **PLAIN,
+        )
+
+
 def test_evaluating_a_checkpoint_leaves_training_where_it_is(plain):
     module, model, trainer = data_module(), runs.Model(), runs.trainer_for(max_epochs=1, inference_mode=False)
     trainer.validate(model, module, ckpt_path=plain["folder"] / "batch-5.ckpt", verbose=False)

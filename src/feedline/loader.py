@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, TypeVar
 import torch
 from torch.utils.data import default_collate
 
-from feedline import agreement, options
+from feedline import agreement, options, resumed_trainer
 from feedline.cursor import Cursor, Place
 from feedline.errors import ConfigError, warn, whole_number
 from feedline.explain import describe, warnings_for
@@ -251,10 +251,14 @@ class Loader(Generic[_Sample]):
             work = dataclasses.replace(work, workers=0)  # such a process may have no children
         return Setup(plan, work, None if mixer else self.batch_transform, part, delivery, self._tally)
 
+    def _follow_trainer(self, plan: Plan) -> None:
+        resumed_trainer.follow(self, self._cursor, plan)
+
     def _begin(self) -> tuple[Setup, Place]:
         setup = self._setup()
         self._extent.begin(setup.plan.order, setup.work.reader)
         setup.work.reader.begin_epoch()
+        self._follow_trainer(setup.plan)
         start = self._synced_cursor().begin()
         for topic, message in warnings_for(setup, start, self._cursor.restarts):
             if topic not in self._warned:

@@ -33,7 +33,7 @@ SETTINGS = {
     "max_steps, limited": {"max_steps": 8, "limit_train_batches": 3, "limit_val_batches": 0, "estimates": True},
 }
 # Lightning gives a bare loader too little to go on in the others.
-BARE_SETTINGS = [name for name, each in SETTINGS.items() if "max_steps" not in each and "estimates" not in each]
+BARE_SETTINGS = [name for name, each in SETTINGS.items() if "max_steps" not in each]
 
 
 def data_module(**options):

@@ -9,6 +9,7 @@ from feedline.iteration import Setup
 from feedline.lightning.progress import Progress
 from feedline.lightning.trainer import is_fitting
 from feedline.loader import Loader
+from feedline.plan import Plan
 from feedline.views import SamplerView
 
 
@@ -36,6 +37,9 @@ class ModuleLoader(Loader[Any]):
         if self._is_trainers and self.progress is not None and is_fitting(self.progress.trainer):
             self.progress.place(self)
         return super()._begin()
+
+    def _follow_trainer(self, plan: Plan) -> None:
+        """`progress` has done so."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "progress"}
