@@ -187,3 +187,10 @@ def test_a_transform_that_works_in_place_leaves_an_object_array_alone():
     lists = np.array([[1], [2, 3]], object)
     feedline.Arrays(lists, transform=lambda row: row.append(0))[0]
     assert lists[0] == [1]
+
+
+def test_a_timm_recipe_takes_numpy_images_natively():
+    import timm.data
+
+    source = Arrays(np.zeros((4, 20, 20, 3), np.uint8), transform=timm.data.create_transform(16, is_training=True))
+    assert next(iter(Loader(source, 4))).shape == (4, *source[0].shape) == (4, 3, 16, 16)

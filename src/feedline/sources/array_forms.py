@@ -22,11 +22,11 @@ _NEED_TENSORS = (
 
 
 def form_for(array: Array, transforms: Sequence[Any]) -> Form:
-    """The array's own kind, unless the first transform is one of torchvision's that would refuse or ignore it."""
+    """The array's own kind, unless the first transform is torchvision's or timm's and would refuse or ignore it."""
     if isinstance(array, torch.Tensor):
         return "tensor"
     first = transforms[0] if transforms else None
-    if not type(first).__module__.startswith("torchvision.") or isinstance(first, _TAKE_NDARRAYS):
+    if not type(first).__module__.startswith(("torchvision.", "timm.")) or isinstance(first, _TAKE_NDARRAYS):
         return "ndarray"
     is_image = array.dtype == np.uint8 and (array.ndim == 3 or (array.ndim == 4 and array.shape[3] in (1, 3, 4)))
     return "image" if is_image and not isinstance(first, _NEED_TENSORS) else "tensor"
