@@ -3,7 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from feedline.errors import ConfigError, FeedlineError, FeedlineWarning, SampleError, StateError, WorkerError
+from feedline.errors import (
+    ConfigError,
+    FeedlineError,
+    FeedlineWarning,
+    SampleError,
+    StateError,
+    StreamError,
+    WorkerError,
+)
 
 if TYPE_CHECKING:
     from feedline.collectives import broadcast, broadcast_batches
@@ -16,6 +24,9 @@ if TYPE_CHECKING:
     from feedline.sources.folder import ImageFolder
     from feedline.sources.mixtures import Mix, Weighted
     from feedline.sources.mnist import MNIST, FashionMNIST
+    from feedline.stream.redis import RedisStream
+    from feedline.stream.smartredis import SmartRedisList
+    from feedline.stream.writer import StreamWriter
     from feedline.topology import Topology
 
 __all__ = [
@@ -31,8 +42,12 @@ __all__ = [
     "Loader",
     "Mix",
     "Mixup",
+    "RedisStream",
     "SampleError",
+    "SmartRedisList",
     "StateError",
+    "StreamError",
+    "StreamWriter",
     "Topology",
     "Weighted",
     "WorkerError",
@@ -52,6 +67,9 @@ _HOMES = {
     "MNIST": "sources.mnist",
     "Mix": "sources.mixtures",
     "Mixup": "image.mixup",
+    "RedisStream": "stream.redis",
+    "SmartRedisList": "stream.smartredis",
+    "StreamWriter": "stream.writer",
     "Topology": "topology",
     "Weighted": "sources.mixtures",
     "broadcast": "collectives",

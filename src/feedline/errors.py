@@ -27,6 +27,10 @@ class WorkerError(FeedlineError, RuntimeError):
     """A worker died, could not start, or did not answer in time."""
 
 
+class StreamError(FeedlineError, RuntimeError):
+    """A stream's server cannot be reached, its samples did not come in time, or they are gone."""
+
+
 class FeedlineWarning(UserWarning):
     """The batches are right, but probably not as fast or as fresh as was meant."""
 

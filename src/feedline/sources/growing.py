@@ -13,6 +13,7 @@ class Cut(NamedTuple):
     start: int
     stop: int
     is_last: bool  # the log had ended, so no later epoch can hold anything new
+    extra: int = 0  # the last so many were added on a resume, and come after the others in any order
 
 
 class Subscription(Protocol):
@@ -24,15 +25,22 @@ class Subscription(Protocol):
         `previous` is this job's latest cut for an earlier epoch. It may come from a loaded state.
         """
 
-    def dataset(self, epoch: int, cut: Cut) -> Any:
-        """The range as a picklable source of fixed length, held against trimming. `cut` may come from a state."""
+    def top_up(self, cut: Cut, count: int) -> Cut:
+        """`cut` with the log's next `count` samples added, or all that it ends with, if each is to be read just once."""
+
+    def dataset(self, cut: Cut, is_needed: bool = True) -> Any:
+        """The range as a picklable source of fixed length, held against trimming. `cut` may come from a state.
+
+        A cut that was trimmed is an error only if it `is_needed`: its epoch may have been resumed at the very end.
+        """
 
     def close(self) -> None:
         """Let go of connections and holds. A later call takes them up again."""
 
 
 class GrowingSource(Source):
-    def _subscribe(self, topology: Topology) -> Subscription:
+    def _subscribe(self, topology: Topology, loader: str) -> Subscription:
+        """`loader` is the same on all ranks, and differs between the loaders of one process."""
         raise NotImplementedError
 
     def _identity(self) -> str:
