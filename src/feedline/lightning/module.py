@@ -12,9 +12,11 @@ from feedline.errors import ConfigError, whole_number
 from feedline.lightning.base import Base
 from feedline.lightning.loaders import ModuleLoader
 from feedline.lightning.progress import Progress, Saved
+from feedline.lightning.streams import StreamLoader
 from feedline.lightning.trainer import is_fitting, is_overfitting, topology_of
 from feedline.loader import Loader
 from feedline.sources.adopt import check_dataset
+from feedline.sources.growing import GrowingSource
 
 # Named in the signature, since LightningCLI offers only those.
 _ATTRIBUTES = ("batch_size", "global_batch_size", "shuffle", "drop_last", "seed", "num_workers", "pin_memory")
@@ -72,7 +74,8 @@ class DataModule(Base):
         self.num_workers, self.pin_memory = num_workers, pin_memory
         self._loader_options = loader_options
         self._progress = Progress(None)
-        self._loaders: weakref.WeakSet[ModuleLoader] = weakref.WeakSet()
+        self._streams: dict[tuple[str, int], StreamLoader] = {}  # by split and source
+        self._loaders: weakref.WeakSet[Loader[Any]] = weakref.WeakSet()
         # Bad options are refused now, and not after the trainer has started its processes.
         only_evaluates = train is None and batch_size is None and global_batch_size is None
         options = self._evaluation_options() if only_evaluates else self._training_options()
@@ -89,8 +92,11 @@ class DataModule(Base):
         options = self._training_options()
         if is_overfitting(self.trainer):
             options |= {"shuffle": False, "sampler": None}
-        loader = self._loader(self._source("train"), options)
-        loader.progress = self._current_progress()
+        source, progress = self._source("train"), self._current_progress()
+        if isinstance(source, GrowingSource):
+            return self._stream_loader("train", source, options).hand_to(self.trainer, progress.take_loaded())
+        loader = self._loader(source, options)
+        loader.progress = progress
         if self.trainer is None:
             loader.progress.hand_over(loader)
         return loader
@@ -107,7 +113,8 @@ class DataModule(Base):
         return self._evaluation_loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return self._current_progress().save().as_dict()
+        progress, stream = self._current_progress(), self._streams.get(("train", id(self.dataset_train)))
+        return (progress.save() if stream is None or progress.has_loaded else stream.saved()).as_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # A checkpoint that is only evaluated says nothing about where this trainer's training stands.
@@ -147,7 +154,13 @@ class DataModule(Base):
         return options
 
     def _evaluation_loaders(self, split: str) -> Any:
-        return _for_each(self._source(split), lambda source: self._loader(source, self._evaluation_options()))
+        def loader_for(source: Any) -> Loader[Any]:
+            if isinstance(source, GrowingSource):
+                loader = self._stream_loader(split, source, self._evaluation_options())
+                return loader.hand_to(self.trainer, goes_on=False)
+            return self._loader(source, self._evaluation_options())
+
+        return _for_each(self._source(split), loader_for)
 
     def _source(self, split: str) -> Any:
         if (source := getattr(self, f"dataset_{split}")) is None:
@@ -155,14 +168,24 @@ class DataModule(Base):
         return source
 
     def _loader(self, source: Any, options: dict[str, Any]) -> ModuleLoader:
-        loader = ModuleLoader(source, **{**options, "topology": options.get("topology") or topology_of(self.trainer)})
+        loader = ModuleLoader(source, **self._on_trainers_ranks(options))
         loader.overfits = is_overfitting(self.trainer)
         self._loaders.add(loader)
         return loader
 
+    def _stream_loader(self, split: str, source: GrowingSource, options: dict[str, Any]) -> StreamLoader:
+        self._current_progress()
+        if (split, id(source)) not in self._streams:
+            self._streams[split, id(source)] = StreamLoader(source, **self._on_trainers_ranks(options))
+        self._loaders.add(self._streams[split, id(source)])
+        return self._streams[split, id(source)]
+
+    def _on_trainers_ranks(self, options: dict[str, Any]) -> dict[str, Any]:
+        return {**options, "topology": options.get("topology") or topology_of(self.trainer)}
+
     def _current_progress(self) -> Progress:
         if self._progress.trainer is not self.trainer:
-            self._progress = Progress(self.trainer)
+            self._progress, self._streams = Progress(self.trainer), {}
         return self._progress
 
 

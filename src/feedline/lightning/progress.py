@@ -66,6 +66,15 @@ class Progress:
         self._resumed_in: int | None = None  # the trainer's epoch
         self._lead = 0  # the data's epoch less the trainer's
 
+    @property
+    def has_loaded(self) -> bool:
+        return self._loaded is not None
+
+    def take_loaded(self) -> Saved | None:
+        """For a loader that keeps its own place from here on."""
+        loaded, self._loaded = self._loaded, None
+        return loaded
+
     def save(self) -> Saved:
         loader, trainer = self._loader, self.trainer
         if loader is None:
