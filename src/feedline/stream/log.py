@@ -41,12 +41,16 @@ class Rows:
         """
         raise NotImplementedError
 
+    def prepare(self) -> None:
+        """An epoch is about to read these, perhaps in processes that are yet to be forked."""
+
 
 class Log:
     """One reader's view of an append-only log. `str` names it in messages, as in "stream 'heat' at redis://..."."""
 
     server: Server
     key: str  # what the keys that record its cuts begin with
+    advice = "Check the name, that the writers are running and that each calls finish()"  # after a timeout
 
     def look(self, claim: Claim) -> Status | None:
         """The log as it is now; None if it does not exist."""

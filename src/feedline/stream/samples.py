@@ -102,7 +102,8 @@ class CutReader(Reader):
     def fill(self, run: Run) -> None:
         run.watch.current = lambda: self.name(int(run.indices[0]))
         for start in range(0, len(run.indices), self._run_length):
-            indices, rows, keys = (each[start : start + self._run_length] for each in (run.indices, run.rows, run.keys))
+            part = slice(start, start + self._run_length)
+            indices, rows, keys = run.indices[part], run.rows[part], run.keys[part]
             if not self._is_transformed:
                 self.dataset.fetch(indices, run.columns, rows)
                 continue
@@ -123,6 +124,9 @@ class CutReader(Reader):
 
     def fingerprint(self) -> str:
         return "cut:{}:{}:{}".format(*self.dataset.cut)
+
+    def begin_epoch(self) -> None:
+        self.dataset.rows.prepare()
 
     def explain(self) -> list[str]:
         cut = self.dataset.cut

@@ -124,7 +124,8 @@ class Home:
 
 
 def stream_names(server: Server) -> list[str]:
-    return sorted(key.decode()[len("feedline:{") : -1] for key in server.keys("feedline:{*}", "hash") if _is_home(key))
+    homes = filter(_is_home, server.keys("feedline:{*}", "hash"))
+    return sorted(key.decode(errors="surrogateescape")[len("feedline:{") : -1] for key in homes)
 
 
 def spell_metadata(metadata: Mapping[str, Any] | None) -> str:
