@@ -8,10 +8,14 @@ import typer
 
 from feedline.cli import terminal
 from feedline.cli.demo import demo
+from feedline.cli.index import index
+from feedline.cli.stream import stream
 from feedline.errors import FeedlineError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
+app.command()(index)
+app.command()(stream)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,107 @@
+"""`feedline stream`."""
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.filesize import decimal
+
+from feedline.cli import terminal
+from feedline.errors import FeedlineError, StreamError
+
+if TYPE_CHECKING:
+    from feedline.stream.server import Server
+
+_PATIENCE_SECONDS = 3.0
+
+
+def stream(
+    url: Annotated[str, typer.Argument(metavar="URL", help="The server, such as redis://127.0.0.1:6379.")],
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="One stream. Without it, all.", show_default=False)
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list, with an object for each stream.")] = False,
+) -> None:
+    """Show the streams on a Redis server: their fields, size and rate, and whether they have ended."""
+    from feedline.stream.server import Server
+    from feedline.stream.wire import stream_names
+
+    try:
+        server = Server(url, timeout=_PATIENCE_SECONDS)
+        names = stream_names(server) if name is None else [name]
+        reports = [report for each in names if (report := _report(server, each, is_listing=name is None))]
+        if name is not None and not reports:
+            raise StreamError(f"There is no stream {name!r} at {server}; leave the name out to see those that exist.")
+    except FeedlineError as error:
+        raise StreamError(_harmless(str(error))) from None
+    if as_json:
+        print(json.dumps(reports, indent=2).replace("\x7f", r"\u007f"))
+        return
+    terminal.say(_harmless(f"{len(reports)} stream{'' if len(reports) == 1 else 's'} at {server}"))
+    for report in reports:
+        terminal.heading(_harmless(report["name"]))
+        for label, text in _lines(report).items():
+            terminal.say(f"  {label:<9}{_harmless(text)}")
+
+
+def _report(server: "Server", name: str, is_listing: bool) -> dict[str, Any] | None:
+    from feedline.stream.wire import Home
+
+    try:
+        home = Home(server, name)
+        if (info := home.info()) is None:
+            return None
+    except (FeedlineError, KeyError, ValueError) as error:
+        problem = str(error) if isinstance(error, FeedlineError) else f"The keys of {name!r} are not a whole stream's."
+        if not is_listing:
+            raise StreamError(problem) from None
+        return {"name": name, "error": problem}  # one damaged stream must not hide the others
+    seconds, microseconds = server.call(home.key, "TIME")
+    sample_bytes, duration = sum(kind.nbytes for kind in info.fields.values()), info.updated - info.created
+    rate = info.stop / duration if info.chunks > 1 and duration > 0 else None
+    return {
+        "name": name,
+        "ended": info.ended,
+        "writers": info.writers,
+        "finished_writers": info.finished,
+        "fields": {field: {"dtype": kind.dtype, "shape": list(kind.shape)} for field, kind in info.fields.items()},
+        "samples": info.stop - info.first,
+        "bytes": (info.stop - info.first) * sample_bytes,
+        "written": info.stop,
+        "chunks": info.chunks,
+        "dropped": info.dropped,
+        "max_samples": info.max_samples,
+        "when_full": info.when_full,
+        "samples_per_second": rate,
+        "bytes_per_second": None if rate is None else rate * sample_bytes,
+        "idle_seconds": round(max(int(seconds) + int(microseconds) / 1e6 - info.updated, 0), 3),
+        "metadata": info.metadata,
+    }
+
+
+def _lines(report: dict[str, Any]) -> dict[str, str]:
+    if "error" in report:
+        return {"error": report["error"]}
+    still_open = (
+        "open: {finished_writers} of {writers} writers have finished, and it last grew {idle_seconds:,.0f} s ago"
+    )
+    fields = [f"{name} {kind['dtype']}{kind['shape']}" for name, kind in report["fields"].items()]
+    lines = {
+        "state": "ended" if report["ended"] else still_open.format_map(report),
+        "fields": ", ".join(fields) or "none yet",
+        "size": f"{report['samples']:,} samples, {decimal(report['bytes'])}",
+        "written": "{written:,} samples in {chunks:,} chunks".format_map(report),
+        "rate": "not known yet",
+    }
+    if (rate := report["samples_per_second"]) is not None:
+        lines["rate"] = f"{rate:,.1f} samples/s, {decimal(round(report['bytes_per_second']))}/s, on average"
+    if report["max_samples"] is not None:
+        lines["bound"] = "{max_samples:,} samples, when full {when_full}; {dropped:,} dropped".format_map(report)
+    if report["metadata"]:
+        lines["metadata"] = json.dumps(report["metadata"], ensure_ascii=False)
+    return lines
+
+
+def _harmless(text: str) -> str:
+    """Names come from whoever can write to the server, and must not steer the terminal."""
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
