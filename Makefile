@@ -19,6 +19,7 @@ demo: $(EXTENSION)
 
 # A file stays on one worker, so that its fixtures are built once.
 test: $(EXTENSION)
+	.ci/test-packages
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(ENVIRONMENT)
