@@ -49,6 +49,8 @@ def main(arguments=None):
     arguments = parser.parse_args(arguments)
     config = OmegaConf.load(arguments.config)
     OmegaConf.set_struct(config, True)  # a mistyped override is an error
+    for part in config.data, config.trainer:
+        OmegaConf.set_struct(part, False)  # these check their own arguments, and take more than the file lists
     config.merge_with_dotlist(arguments.overrides)
 
     pl.seed_everything(config.seed)

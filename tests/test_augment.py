@@ -56,6 +56,8 @@ FEW_RESULTS = {
     ),
     "order of jitter": (300, lambda T: [T.ColorJitter((1.5, 1.5), (0.6, 0.6), hue=(-0.2, -0.2))]),
     "saturation and hue": (40, lambda T: [T.ColorJitter(saturation=(1.7, 1.7), hue=(0.31, 0.31))]),
+    "a float as the fill": (300, lambda T: [T.RandomCrop((17, 23), 1, fill=40.0), T.RandAugment(0, fill=128.0)]),
+    "Identity": (200, lambda T: [torch.nn.Identity(), T.RandomChoice([v2.Identity(), T.RandomVerticalFlip(1)])]),
     "RandomGrayscale": (200, lambda T: [T.RandomGrayscale(0.3), T.RandomGrayscale(0.3)]),
     "RandomApply": (200, lambda T: [T.RandomApply([T.RandomVerticalFlip(), T.ColorJitter((0.5, 0.5))], 0.7)]),
     "nested choices": (
@@ -94,6 +96,13 @@ FEW_RESULTS = {
 def test_an_augmentation_gives_torchvisions_results_as_often_as_it_does(T, mode, name):
     count, make = FEW_RESULTS[name]
     assert_same_results_as_often(T.Compose([*make(T), T.PILToTensor()]), dull(mode=mode), count)
+
+
+def test_rgb_is_native_only_where_it_changes_nothing():
+    transform = v2.Compose([v2.RGB(), v2.RandomHorizontalFlip(), v2.PILToTensor()])
+    assert_same_results_as_often(transform, dull(), 100)
+    with pytest.warns(feedline.FeedlineWarning, match="RGB is not"):
+        assert ours(transform, dull(mode="L"), 2).shape == (2, 3, 17, 23)
 
 
 MANY_RESULTS = {

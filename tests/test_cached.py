@@ -11,6 +11,7 @@ from user_code import Calls, draws
 
 import feedline
 from feedline import Cached, ImageFolder, Loader
+from feedline.sources.growing import GrowingSource
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*which is slower")
 EVALUATION = T.Compose([T.Resize(24), T.CenterCrop(20), T.ToTensor(), T.Normalize(MEAN, STD)])
@@ -82,3 +83,18 @@ def test_unknown_code_is_never_frozen():
     loader = Loader(Cached(Calls(4, draws)), 4, num_workers=0)
     with pytest.warns(feedline.FeedlineWarning, match="Cached keeps nothing of Calls"):
         assert epoch(loader) != epoch(loader)
+
+
+def test_the_block_order_is_the_sources():
+    class Large(feedline.Arrays):
+        def _sample_bytes(self):
+            return 1 << 20
+
+    source = Large(torch.arange(500))
+    plain, cached = (Loader(each, 50, "blocks", lanes=2) for each in (source, Cached(source)))
+    assert (epoch(cached), cached.state_dict()) == (epoch(plain), plain.state_dict())
+
+
+def test_a_stream_is_refused():
+    with pytest.raises(feedline.ConfigError, match="GrowingSource grows"):
+        Cached(type("GrowingSource", (GrowingSource,), {"__len__": lambda self: 1})())

@@ -235,3 +235,25 @@ def test_timms_recipe_is_the_same_from_a_config(folder):
     expected = behaviour(feedline.ImageFolder(folder, create_transform(**options)))
     config = node("feedline.ImageFolder", root=str(folder), transform=node("timm.data.create_transform", **options))
     assert behaviour(build(config)) == expected
+
+
+@pytest.mark.parametrize(
+    ("target", "arguments"),
+    [
+        *(
+            (f"torchvision.transforms.{version}{name}", arguments)
+            for version in ("", "v2.")
+            for name, arguments in [
+                ("RandomErasing", {"value": "random"}),
+                ("RandomErasing", {"value": [0.1, 0.2, 0.3]}),
+                ("RandAugment", {"fill": 128}),
+                ("RandomCrop", {"size": 8, "fill": [1, 2, 3]}),
+            ]
+        ),
+        ("timm.data.create_transform", {"is_training": True, "color_jitter": None}),
+    ],
+)
+def test_a_library_may_take_more_than_its_annotation_says(target, arguments):
+    config = node(target, **arguments)
+    built = build(NUMBERS | {"transform": config}).dataset.extras["transform"]
+    assert repr(built) == repr(instantiate(config, _convert_="all"))

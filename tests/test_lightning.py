@@ -263,7 +263,7 @@ def test_the_example_trains_from_its_file_and_resumes_exactly(root, tmp_path, mo
         monkeypatch.setenv(name, "0")  # so that what seed_everything writes is undone
     arguments = [f"{example}.yaml", f"data.data_dir={root}", "data.image_size=32", "data.global_batch_size=4"]
     arguments += ["model.name=test_resnet", "trainer.max_epochs=2", "trainer.precision=32", "trainer.accelerator=cpu"]
-    arguments += ["trainer.callbacks.0.every_n_train_steps=4"]
+    arguments += ["trainer.callbacks.0.every_n_train_steps=4", "trainer.num_sanity_val_steps=0"]
     whole = main([*arguments, f"output={tmp_path / 'whole'}"])
     assert "at step 6" in capsys.readouterr().out
     checkpoint = tmp_path / "whole/epoch=1-step=4.ckpt"

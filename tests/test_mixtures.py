@@ -72,7 +72,16 @@ def test_indexed_like_any_dataset_it_is_one_fixed_epoch():
     mixture = Mix(numbers(20, 30), [1, 1])
     (stock,) = data.DataLoader(mixture, 50)
     assert np.bincount(stock // 1000).tolist() == [25, 25]
-    assert drawn(data.Subset(mixture, range(10)), shuffle=False).tolist() == stock[:10].tolist()
+    with pytest.warns(feedline.FeedlineWarning, match="A Mix inside another dataset is one fixed draw"):
+        assert drawn(data.Subset(mixture, range(10)), shuffle=False).tolist() == stock[:10].tolist()
+
+
+def test_fixed_draws_warn_unless_they_hold_every_sample():
+    weighted = Weighted(*numbers(20), np.ones(20))
+    for source in weighted, Mix([weighted]):
+        with pytest.warns(feedline.FeedlineWarning, match="every epoch has the same samples"):
+            assert len(set(drawn(data.ConcatDataset([source]), epochs=5))) < 20
+    assert len(set(drawn(data.ConcatDataset([Mix([Mix(numbers(20, 30))])])))) == 50
 
 
 def test_both_keep_the_native_path(folder):

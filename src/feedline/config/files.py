@@ -1,6 +1,5 @@
 """Reads a config file, however it was saved."""
 
-import codecs
 import json
 import os
 import sys
@@ -11,6 +10,7 @@ from feedline.config.limits import TOO_DEEP
 from feedline.config.place import Keys, Mark, Place
 from feedline.config.yaml_text import read_yaml
 from feedline.errors import ConfigError
+from feedline.text import NotText, decode
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -18,13 +18,6 @@ else:
     import tomli as tomllib
 
 _MAX_BYTES = 16 << 20
-# UTF-32's first: one of them starts with one of UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _LEFT_BY_PASTING = {"```": "a Markdown fence; delete it", "\xa0": "a no-break space; type a plain one"}
 
 
@@ -57,14 +50,10 @@ def _text(place: Place) -> str:
         raise place.error(f"cannot read it ({reason}); pass the path of a YAML, JSON or TOML file.") from None
     if len(data) > _MAX_BYTES:
         raise place.error(f"it is over {_MAX_BYTES >> 20} MiB; pass a config file, not data.")
-    unmarked = "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8"
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), unmarked)
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise place.error(f"this is not {encoding.upper()} text; save the file as UTF-8.", line) from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+        return decode(data)
+    except NotText as error:
+        raise place.error(str(error), error.line) from None
 
 
 def _read_json(text: str, place: Place) -> tuple[Any, dict[Keys, Mark]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from enum import Enum
 from inspect import Parameter
 from types import SimpleNamespace
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_type_hints
 
 from feedline.config.place import Place, suggest
 from feedline.config.values import fit
@@ -16,6 +16,12 @@ from feedline.loader import Loader
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _ANYTHING = [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
+# These take more than their annotation or default says.
+_WIDER: dict[tuple[str, str], Any] = {
+    ("torchvision.transforms", "value"): float | list[float] | Literal["random"],
+    ("torchvision.transforms", "fill"): float | list[float] | dict[Any, Any] | None,
+    ("timm.data", "color_jitter"): float | tuple[float, ...] | None,
+}
 
 
 class Signature:
@@ -52,6 +58,8 @@ class Signature:
         default = parameter.default
         if value is None and default is None:
             return None
+        if wider := _WIDER.get((".".join(self.module.split(".")[:2]), parameter.name)):
+            return fit(value, wider, place)
         if parameter.annotation is not Parameter.empty:
             return fit(value, parameter.annotation, place)
         if self.module.startswith("torchvision.transforms") and not isinstance(default, str | bool | Enum):

@@ -130,6 +130,8 @@ class _Prefix:
             ) from None
 
     def _add(self, transform: Any) -> None:
+        if self._does_nothing(transform):
+            return
         if isinstance(self.probe, np.ndarray):
             raise Unsupported("is given a NumPy array; put it before ToNumpy to run natively")
         if _is_pointwise(transform):
@@ -145,6 +147,10 @@ class _Prefix:
         if not isinstance(self.probe, Image.Image):
             self._check_on_tensor(transform, step)
         self.operations = appended(self.operations, step)
+
+    def _does_nothing(self, transform: Any) -> bool:
+        kinds = (torch.nn.Identity, v2.Identity, *[v2.RGB] * (self._channels == 3))
+        return type(transform) in kinds and not is_altered(transform)
 
     def _step(self, transform: Any) -> recipe.Step | Operation | Erasing:
         if is_altered(transform):
@@ -166,7 +172,7 @@ class _Prefix:
 
     def _branch(self, transforms: Iterable[Any]) -> tuple[Operation, ...]:
         operations: tuple[Operation, ...] = ()
-        for transform in (each for outer in transforms for each in _flatten(outer)):
+        for transform in (each for outer in transforms for each in _flatten(outer) if not self._does_nothing(each)):
             try:
                 step = None if _is_pointwise(transform) else self._step(transform)
                 if step is None or isinstance(step, Erasing):

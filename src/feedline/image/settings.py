@@ -51,9 +51,10 @@ def size(value: Any) -> tuple[int, int]:
 
 
 def colour(value: Any, channels: int) -> tuple[int, int, int]:
-    if isinstance(value, Sequence):  # v2 keeps these as floats
-        value = [int(part) if isinstance(part, float) and part.is_integer() else part for part in value]
-    parts = whole_numbers("fill", 0 if value is None else value, (1, channels), 0, 255)
+    given = value if isinstance(value, Sequence) else [0 if value is None else value]
+    # v2 keeps these as floats.
+    numbers = [int(part) if isinstance(part, float) and part.is_integer() else part for part in given]
+    parts = whole_numbers("fill", numbers, (1, channels), 0, 255)
     red, green, blue = parts * (3 // len(parts))
     return red, green, blue
 

@@ -9,6 +9,7 @@ from feedline.errors import ConfigError, whole_number
 from feedline.runtime.cores import memory_share
 from feedline.sources.adopt import check_dataset, reader_for
 from feedline.sources.drawn import DrawnSource
+from feedline.sources.growing import GrowingSource
 from feedline.sources.images import ImageReader
 from feedline.sources.pixel_cache import PixelCache
 from feedline.sources.protocol import Reader, Source
@@ -28,6 +29,11 @@ class Cached(Source):
         if isinstance(source, DrawnSource):
             kind = type(source).__name__
             raise ConfigError(f"Cached({kind}(...)) would fix one epoch's draws; write {kind}(Cached(...)) instead.")
+        if isinstance(source, GrowingSource):
+            raise ConfigError(
+                f"A {type(source).__name__} grows, and in Cached the ranks would not agree on its length; give it to "
+                "the loader directly."
+            )
         self._source = source
         self._max_bytes = None if max_bytes is None else min(whole_number("max_bytes", max_bytes, 0), _MOST_BYTES)
         self._kept: tuple[list[Any], PixelCache] | None = None  # what the images are of, and the images
@@ -53,6 +59,9 @@ class Cached(Source):
     def __getstate__(self) -> dict[str, Any]:
         """Only a worker that is being started shares the memory; any other copy starts empty."""
         return vars(self) | ({} if get_spawning_popen() else {"_kept": None})
+
+    def _sample_bytes(self) -> int | None:
+        return self._source._sample_bytes() if isinstance(self._source, Source) else None
 
     def _reader(self, dtype: torch.dtype | None) -> Reader:
         reader = reader_for(self._source, dtype)

@@ -35,7 +35,18 @@ class DrawnSource(Source):
 
     def _reader(self, dtype: torch.dtype | None) -> Reader:
         name = digest(self._fixed_picker().describe(), str(self._length))
-        return Remapped(self, reader_for(self._pool(), dtype), self._fixed, name)
+        reader = Remapped(self, reader_for(self._pool(), dtype), self._fixed, name)
+        if not self._holds_each_once():
+            kind = type(self).__name__
+            reader.warning = (
+                f"A {kind} inside another dataset is one fixed draw, so every epoch has the same samples; put the "
+                f"Subset or ConcatDataset inside the {kind}, or join with Mix."
+            )
+        return reader
+
+    def _holds_each_once(self) -> bool:
+        """Whether every epoch is the whole pool, so that fixing one loses nothing."""
+        return False
 
     def _fixed_picker(self) -> Picker:
         return self._picker(lambda source: Laps(len(source), shuffled=True))

@@ -50,6 +50,12 @@ class Mix(DrawnSource):
     def _pool(self) -> Any:
         return ConcatDataset([pool_of(source) for source in self._sources])
 
+    def _holds_each_once(self) -> bool:
+        return not any(is_drawn(source) and not source._holds_each_once() for source in self._sources) and all(
+            weight * self._length == len(source) * sum(self._weights)
+            for weight, source in zip(self._weights, self._sources, strict=True)
+        )
+
     def _picker(self, picker_for: PickerFor) -> Picker:
         starts = [0, *itertools.accumulate(len(pool_of(source)) for source in self._sources)]
         used = [number for number, weight in enumerate(self._weights) if weight]
