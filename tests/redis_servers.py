@@ -83,7 +83,9 @@ class RedisServer:
         self._scratch.cleanup()
 
     def start(self):
-        self._process = subprocess.Popen([self._program, *map(str, self._options)], stdin=subprocess.DEVNULL)
+        # So that a test run that is killed leaves no server behind.
+        tie = ["setpriv", "--pdeathsig", "KILL"] if shutil.which("setpriv") else []
+        self._process = subprocess.Popen([*tie, self._program, *map(str, self._options)], stdin=subprocess.DEVNULL)
         try:
             wait_until(self._answers, "the server answers")
         except BaseException:

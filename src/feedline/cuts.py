@@ -48,8 +48,10 @@ class Cuts:
         if sampling.has_sampler:
             raise ConfigError("A stream has no fixed length for sampler= to cover; leave it out and pass shuffle=.")
         self._stream, self._sampling, self._sharding = stream, sampling, sharding
+        if stream._reads_once and self._order(None).repeats != 1:
+            raise ConfigError('repeats= reads some samples again in place of others, and mode="once" each; choose one.')
         self._begun: dict[int, Cut] = {}
-        # A cut that only len() asked for counts for nothing: its samples are unread, and other ranks may not know of it.
+        # A cut that only len() asked for counts for nothing: it is unread, and other ranks may not know of it.
         self._asked: tuple[int, Cut] | None = None
         self._loaded: Place | None = None
         self._subscription: tuple[Topology, Subscription] | None = None
@@ -135,12 +137,12 @@ class Cuts:
 
     def _filled_up(self, epoch: int, cut: Cut, subscription: Subscription) -> Cut:
         """After a resume at another batch size, the rest of a cut may no longer make whole steps."""
-        if self._loaded is None or self._loaded.epoch != epoch:
+        if self._loaded is None or self._loaded.epoch != epoch or cut.is_last or not self._stream._reads_once:
             return cut
         plan, position = self._sharding.plan(self._order(cut)), self._loaded.position
         missing = (position - plan.order.length) % plan.global_batch_size
         is_exact = plan.tail == "mask" or (plan.tail == "exact" and not plan.forces_filler(position))
-        return cut if is_exact or not missing or plan.order.repeats != 1 else subscription.top_up(cut, missing)
+        return cut if is_exact or not missing else subscription.top_up(cut, missing)
 
     def _begin(self) -> None:
         if self._asked is not None:
@@ -156,9 +158,8 @@ class Cuts:
         order = self._sampling.order(range(cut.start, cut.stop - cut.extra) if cut else ())
         if cut is None or not cut.extra:
             return order
-        return _ToppedUp(
-            **vars(order) | {"size": order.size + cut.extra, "length": order.length + cut.extra}, original=order
-        )
+        size = cut.stop - cut.start
+        return _ToppedUp(size, size, order.kind, order.seed, order.repeats, order.picker, original=order)
 
     def _name(self, epoch: int | None, cut: Cut | None) -> str:
         name = f"stream:{digest(self._stream._identity())}"

@@ -26,7 +26,7 @@ class Subscription(Protocol):
         """
 
     def top_up(self, cut: Cut, count: int) -> Cut:
-        """`cut` with the log's next `count` samples added, or all that it ends with, if each is to be read just once."""
+        """`cut` with the log's next `count` samples added, or with all that it ends with. Waits for them."""
 
     def dataset(self, cut: Cut, is_needed: bool = True) -> Any:
         """The range as a picklable source of fixed length, held against trimming. `cut` may come from a state.
@@ -39,6 +39,8 @@ class Subscription(Protocol):
 
 
 class GrowingSource(Source):
+    _reads_once = False  # each cut begins where the one before it stopped
+
     def _subscribe(self, topology: Topology, loader: str) -> Subscription:
         """`loader` is the same on all ranks, and differs between the loaders of one process."""
         raise NotImplementedError

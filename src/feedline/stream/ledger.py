@@ -7,9 +7,10 @@ from feedline.stream.log import Log
 _EPOCHS_KEPT = 1000
 _SECONDS_KEPT = 30 * 86400  # after the job's latest cut
 
-# A sorted set of "<question> <cut>", scored by epoch. Once it is full, an epoch before all of them cannot be answered.
+# A sorted set of "<epoch> <question> <cut>", scored by epoch. Once it is full, an epoch before all of them cannot be answered.
 _AGREE = """
-local key, epoch, question, proposal, kept = KEYS[1], ARGV[1], ARGV[2] .. ' ', ARGV[3], tonumber(ARGV[4])
+local key, epoch, proposal, kept = KEYS[1], ARGV[1], ARGV[3], tonumber(ARGV[4])
+local question = epoch .. ' ' .. ARGV[2] .. ' '
 for _, record in ipairs(redis.call('ZRANGEBYSCORE', key, epoch, epoch)) do
   if string.sub(record, 1, #question) == question then return string.sub(record, #question + 1) end
 end

@@ -70,7 +70,7 @@ class RedisStream(Stream):
         return f"redis {self._home.name}"
 
     def _open(self, job: str) -> Log:
-        return _RedisLog(self._home, job, once=self._coverage.mode == "once")
+        return _RedisLog(self._home, job, once=self._reads_once)
 
 
 class _RedisLog(Log):

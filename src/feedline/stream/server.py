@@ -122,7 +122,6 @@ class Server:
             self._forget()
         redis, failing_since, pause = import_redis(), None, 0.0
         while True:
-            began = time.monotonic()
             try:
                 return attempt()
             except (redis.RedisError, OSError) as error:
@@ -131,7 +130,7 @@ class Server:
             # Raised out here, so that the original, which is not redacted, is not chained to it.
             if not may_pass:
                 raise self._refusal(failure) if is_refusal else self._rejection(failure)
-            failing_since, self._owners = failing_since or began, None
+            failing_since, self._owners = failing_since or time.monotonic(), None
             limit = self.timeout if patience is None else patience
             limit = limit if self._has_answered else min(limit, _FIRST_CONTACT)
             if (left := failing_since + limit - time.monotonic()) <= 0:

@@ -30,6 +30,7 @@ class Stream(GrowingSource):
             raise ConfigError(f"reader={reader!r} cannot name a job; pass some text, or None for a fresh name.")
         self.transform = transform
         self._fields, self._coverage, self._job = fields, Coverage(mode, window), reader
+        self._reads_once = mode == "once"
         # Copies in a DataLoader's workers may be made before the snapshot is, and find it under this name.
         self._snapshot_job = reader or fresh_name()
         self._snapshot: StreamCut | None = None

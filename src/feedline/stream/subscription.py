@@ -29,9 +29,9 @@ class LogSubscription:
         if previous is not None and not self._coverage.follows(cut, previous):
             if not self._is_resumed:
                 raise StreamError(
-                    f"Reader {self._job!r} has samples {cut.start} to {cut.stop} of the {self._log} on record for epoch "
-                    f"{epoch}, which cannot follow this rank's {previous.start} to {previous.stop}; run the same epochs "
-                    "on every rank, and give each new run another reader=."
+                    f"Reader {self._job!r} has samples {cut.start} to {cut.stop} of the {self._log} on record for "
+                    f"epoch {epoch}, which cannot follow this rank's {previous.start} to {previous.stop}; run the "
+                    "same epochs on every rank, and give each new run another reader=."
                 )
             # The record is from a run that went another way after the checkpoint.
             cut = self._agree(epoch, f"{question},{previous.start},{previous.stop}", previous, global_batch_size)
@@ -39,8 +39,6 @@ class LogSubscription:
         return cut
 
     def top_up(self, cut: Cut, count: int) -> Cut:
-        if self._coverage.mode != "once" or cut.is_last:
-            return cut
         wanted, deadline = cut.stop + count, time.monotonic() + self._log.server.timeout
         while (status := self._look(Claim((cut,), wants=wanted))) and status.stop < wanted and not status.ended:
             self._wait(deadline, f"{count} samples to fill up the resumed epoch", status, cut.stop)
@@ -95,13 +93,13 @@ class LogSubscription:
             state = "it does not exist" if status is None else f"it has {status.stop - start} and has not ended"
             raise StreamError(
                 f"Timed out after {self._log.server.timeout:g} s waiting for {what} from the {self._log}: {state}. "
-                "Check the name, that the writers are running and that each calls finish(), or raise timeout=."
+                f"{self._log.advice}, or raise timeout=."
             )
         self._log.wait(left)
 
     def _trimmed(self, start: int, status: Status) -> StreamError:
         return StreamError(
-            f"This epoch needs the {self._log} from sample {start}, but it was trimmed and now begins at {status.first}. "
+            f"This epoch needs the {self._log} from sample {start}, but it was trimmed and begins at {status.first}. "
             "Raise the writers' max_samples or resume from a later state; or start anew, without the state and with "
             "another reader=."
         )
@@ -109,9 +107,9 @@ class LogSubscription:
     def _stalled(self, status: Status) -> ConfigError:
         room = (status.capacity or 0) - status.waiting
         return ConfigError(
-            f'The {self._log} is full at max_samples={status.capacity} and a writer waits for room, but mode="all" with '
-            f"window={self._coverage.window} never gives up enough for its {status.waiting} samples. Pass a window of "
-            f'at most {room} or mode="once", or write with when_full="drop".'
+            f'The {self._log} is full at max_samples={status.capacity} and a writer waits for room, but mode="all" '
+            f"with window={self._coverage.window} never gives up enough for its {status.waiting} samples. Pass a "
+            f'window of at most {room} or mode="once", or write with when_full="drop".'
         )
 
 
@@ -119,7 +117,7 @@ def check_still_there(log: object, cut: Cut, found: tuple[str, int] | None) -> N
     """`found` is the log's origin and length, if it exists."""
     if found is None or found[0] != cut.origin:
         raise StreamError(
-            f"The {log} was {'flushed or deleted' if found is None else 'flushed or deleted, and created anew'}, so its "
+            f"The {log} was flushed or deleted{'' if found is None else ' and created anew'}, so its "
             f"samples {cut.start} to {cut.stop} are gone. Start with a new loader and no state, and run a server that "
             "may restart with appendonly yes."
         )
