@@ -41,6 +41,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/image/resize.cpp
   native/image/resize_avx2.cpp
   native/image/taps.cpp
+  native/image/upright.cpp
   native/image/warp.cpp
   native/jpeg/codebook.cpp
   native/jpeg/colour.cpp
@@ -50,6 +51,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/jpeg/idct.cpp
   native/jpeg/idct_avx2.cpp
   native/jpeg/markers.cpp
+  native/jpeg/orientation.cpp
   native/jpeg/walk.cpp
   native/python/module.cpp
   native/python/recipe.cpp

@@ -71,7 +71,7 @@ public:
     T* data() const { return memory_.get(); }
 
 private:
-#ifdef __SANITIZE_ADDRESS__
+#if defined(__SANITIZE_ADDRESS__) || defined(FEEDLINE_EXACT_BUFFERS)
     // Room left over from a larger image would hide an overrun.
     static constexpr size_t kAlwaysKept = 0, kWasteAllowed = 1;
 #else

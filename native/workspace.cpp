@@ -1,6 +1,8 @@
 #include "workspace.h"
 
 #include "file.h"
+#include "image/upright.h"
+#include "jpeg/orientation.h"
 
 namespace feedline {
 namespace {
@@ -26,13 +28,26 @@ std::optional<Bytes> Workspace::read(const std::string& path) {
 }
 
 std::optional<Planes> Workspace::from_jpeg(Bytes file, const Geometry& geometry, uint64_t key, DecodeOptions options) {
-    if (!decoder_.open(file)) return {};
+    if (file.size > jpeg::kLargestFile || !decoder_.open(file)) return {};
     const Size size = decoder_.frame().size;
-    if (uint64_t(size.width) * size.height > options.most_pixels || !editor_.plan(geometry, size, key)) return {};
+    const std::optional<int> number = options.exif ? jpeg::orientation_of(decoder_.frame().metadata) : 1;
+    if (!number || uint64_t(size.width) * size.height > options.most_pixels) return {};
+    const Orientation orientation(*number);
+    if (!editor_.plan(geometry, orientation.upright_size(size), key)) return {};
     jpeg::SeekIndex index;
-    if (!decoder_.read_scan() || !indexer_.find(file, decoder_, options.catalogue, index)) return {};
-    if (!decoder_.decode(index, editor_.source_box())) return {};
-    return editor_.apply(decoder_, 3);
+    if (!decoder_.read_scan() || !indexer_.find(file, decoder_, options.catalogue, options.seek_entry, index))
+        return {};
+    const Box box = orientation.stored_box(editor_.source_box(), size);
+    if (!decoder_.decode(index, box)) return {};
+    if (!orientation.changes()) return editor_.apply(decoder_, 3);
+    UprightSource upright(decoder_.rows({0, box.y.count}, stored_), orientation);
+    return editor_.apply(upright, 3);
+}
+
+Bytes Workspace::seek_entry(Bytes file, seek::Catalogue& catalogue) {
+    if (file.size > jpeg::kLargestFile || !decoder_.open(file) || !decoder_.read_scan()) return {};
+    jpeg::SeekIndex index;
+    return indexer_.find(file, decoder_, &catalogue, {}, index) ? indexer_.entry() : Bytes{};
 }
 
 std::optional<Planes> Workspace::from_pixels(const uint8_t* pixels, Size size, int channels, const Geometry& geometry,

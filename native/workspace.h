@@ -13,6 +13,8 @@ namespace feedline {
 struct DecodeOptions {
     seek::Catalogue* catalogue;  // may be null
     uint64_t most_pixels;
+    Bytes seek_entry{};  // one that came with the file, unchecked
+    bool exif = false;   // turn the image upright first
 };
 
 // A thread's scratch memory. Each result is valid until the next call; none means that the sample is declined.
@@ -22,11 +24,13 @@ public:
 
     std::optional<Bytes> read(const std::string& path);
     std::optional<Planes> from_jpeg(Bytes file, const Geometry& geometry, uint64_t key, DecodeOptions options);
+    // Finds or records the file's entry without decoding any pixel. Empty if it gets none.
+    Bytes seek_entry(Bytes file, seek::Catalogue& catalogue);
     std::optional<Planes> from_pixels(const uint8_t* pixels, Size size, int channels, const Geometry& geometry,
                                       uint64_t key);
 
 private:
-    Buffer<uint8_t> file_;
+    Buffer<uint8_t> file_, stored_;
     jpeg::Decoder decoder_;
     seek::Indexer indexer_;
     Editor editor_;

@@ -1,5 +1,6 @@
 #include "image/editor.h"
 
+#include "image/mirror.h"
 #include "image/pad.h"
 
 namespace feedline {
@@ -39,16 +40,6 @@ Box support(const Edit& edit, Size size, Box wanted) {
         wanted.x.first = size.width - wanted.x.end();
     }
     return wanted;
-}
-
-FEEDLINE_INLINE void mirror_rows(const Planes source, const Planes target) {
-    for (int channel = 0; channel < source.channels; ++channel) {
-        for (int y = 0; y < source.height; ++y) {
-            const uint8_t* __restrict const from = source.row(channel, y);
-            uint8_t* __restrict const to = target.row(channel, y);
-            for (int x = 0; x < source.width; ++x) to[x] = from[source.width - 1 - x];
-        }
-    }
 }
 
 FEEDLINE_INLINE void split_channels(const uint8_t* __restrict pixels, size_t count, uint8_t* __restrict red,

@@ -17,6 +17,7 @@ enum Marker : uint8_t {
     kQuantisationTables = 0xDB,
     kRestartInterval = 0xDD,
     kJfif = 0xE0,
+    kMetadata = 0xE1,
     kColourProfile = 0xE2,
     kPhotoshop = 0xED,
     kAdobe = 0xEE,
@@ -81,6 +82,9 @@ private:
                 if (!segment.starts_with("JFIF")) return true;
                 has_jfif_ = true;
                 return segment.size >= 14 && segment[4] == 0;
+            case kMetadata:
+                note_metadata(segment);
+                return true;
             case kAdobe:
                 if (!segment.starts_with("Adobe")) return true;
                 if (segment.size < 12) return false;
@@ -92,6 +96,17 @@ private:
                 return !segment.starts_with("Photoshop 3.0\0"sv) || photoshop_resources_are_readable(segment);
             default:
                 return marker == kComment || (marker > kJfif && marker <= kLastApplication);
+        }
+    }
+
+    void note_metadata(Bytes segment) {
+        Metadata& metadata = frame_.metadata;
+        if (segment.starts_with("Exif\0\0"sv)) {
+            metadata.exif = segment.after(6);
+            ++metadata.exif_count;
+        } else {
+            const std::string_view text(reinterpret_cast<const char*>(segment.data), segment.size);
+            metadata.xmp_has_orientation |= text.find("tiff:Orientation") != text.npos;
         }
     }
 

@@ -17,6 +17,12 @@ struct Component {
     Bytes dc_code, ac_code;                 // 16 counts, then as many symbols as they add up to
 };
 
+struct Metadata {
+    Bytes exif;  // of the last such segment, after its name
+    int exif_count = 0;
+    bool xmp_has_orientation = false;
+};
+
 // An MCU (minimum coded unit) is the group of 8x8 blocks that covers one tile of the image in every component.
 struct Frame {
     Size size;
@@ -25,6 +31,7 @@ struct Frame {
     int mcus_across = 0, mcus_down = 0;
     int restart_interval = 0;  // in MCUs; all of them when the file has no restarts
     std::array<Component, 3> components;
+    Metadata metadata;
     Bytes rest;  // of the file, from the first byte of the scan
 
     int luma_blocks() const { return luma_across * luma_down; }

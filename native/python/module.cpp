@@ -4,6 +4,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 
+#include <deque>
 #include <stdexcept>
 
 #include "image/output.h"
@@ -38,6 +39,28 @@ size_t checked_index(int64_t index, size_t count) {
 std::string to_string(const nb::bytes& bytes) {
     return {bytes.c_str(), bytes.size()};
 }
+
+// The contents of a bytes-like object, which stay where they are while this lives. Made and dropped with the GIL.
+class Borrowed {
+public:
+    explicit Borrowed(nb::handle object) {
+        if (PyObject_GetBuffer(object.ptr(), &view_, PyBUF_SIMPLE) != 0) throw nb::python_error();
+    }
+    Borrowed(const Borrowed&) = delete;
+    Borrowed& operator=(const Borrowed&) = delete;
+    ~Borrowed() { PyBuffer_Release(&view_); }
+
+    Bytes bytes() const { return {static_cast<const uint8_t*>(view_.buf), size_t(view_.len)}; }
+
+private:
+    Py_buffer view_;
+};
+
+struct InMemory {
+    Borrowed data, seek_entry;
+
+    explicit InMemory(nb::handle file) : data(file.attr("data")), seek_entry(file.attr("seek_entry")) {}
+};
 
 class Batch {
 public:
@@ -109,11 +132,12 @@ struct Images {
 
 class Pipeline {
 public:
-    Pipeline(nb::handle geometry, const std::optional<TableArray>& table) : geometry_(read_geometry(geometry)) {
-        if (!table) return;
-        const auto* const bytes = static_cast<const uint8_t*>(table->data());
-        table_ = {{bytes, bytes + table->nbytes()}, table->itemsize()};
-        require(table_.item_size <= 8 && table->shape(0) > 0, "a table must have rows, and items of 8 bytes at most");
+    Pipeline(nb::handle geometry, const TableArray& table, bool exif)
+        : geometry_(read_geometry(geometry)), exif_(exif) {
+        if (!table.is_valid()) return;
+        const auto* const bytes = static_cast<const uint8_t*>(table.data());
+        table_ = {{bytes, bytes + table.nbytes()}, table.itemsize()};
+        require(table_.item_size <= 8 && table.shape(0) > 0, "a table must have rows, and items of 8 bytes at most");
     }
 
     size_t files(const nb::bytes& prefix, const nb::bytes& names, const Input<int64_t>& offsets,
@@ -133,6 +157,25 @@ public:
                 const int64_t* const name = offsets.data() + checked_index(indices(sample), offsets.size() - 1);
                 path.assign(folder).append(all_names.substr(name[0], size_t(name[1]) - size_t(name[0])));
                 if (!batch.write(render(path, keys(sample), {catalogue, most_pixels}), rows(sample))) return sample;
+                __atomic_store_n(done.data() + sample, 1, __ATOMIC_RELEASE);
+            }
+            return count;
+        });
+    }
+
+    size_t in_memory(const nb::list& files, const Input<uint64_t>& keys, const BatchArray& out,
+                     const Input<int64_t>& rows, const Flags& done, size_t start, seek::Catalogue* catalogue,
+                     uint64_t most_pixels) const {
+        const size_t count = keys.size();
+        require(files.size() == count && rows.size() == count && done.size() == count,
+                "each sample needs a key, a row and a flag");
+        const Batch batch(out, table_, 3);
+        std::deque<InMemory> held;
+        for (size_t sample = start; sample < count; ++sample) held.emplace_back(nb::object(files[sample]));
+        return without_gil([&] {
+            for (size_t sample = start; sample < count; ++sample) {
+                const auto image = render(held[sample - start], keys(sample), {catalogue, most_pixels});
+                if (!batch.write(image, rows(sample))) return sample;
                 __atomic_store_n(done.data() + sample, 1, __ATOMIC_RELEASE);
             }
             return count;
@@ -159,6 +202,11 @@ public:
         return new_sample(3, [&] { return render(path, key, {catalogue, most_pixels}); });
     }
 
+    nb::object one_in_memory(nb::handle file, uint64_t key, seek::Catalogue* catalogue, uint64_t most_pixels) const {
+        const InMemory held(file);
+        return new_sample(3, [&] { return render(held, key, {catalogue, most_pixels}); });
+    }
+
     nb::object array(const Input<uint8_t, 3>& array, uint64_t key) const {
         const Images images(array);
         return new_sample(images.channels, [&] { return images.render(0, geometry_, key); });
@@ -166,12 +214,23 @@ public:
 
 private:
     std::optional<Planes> render(const std::string& path, uint64_t key, DecodeOptions options) const {
+        options.exif = exif_;
         try {
             Workspace& workspace = Workspace::of_this_thread();
             const std::optional<Bytes> bytes = workspace.read(path);
             return bytes ? workspace.from_jpeg(*bytes, geometry_, key, options) : std::nullopt;
         } catch (const std::bad_alloc&) {
             return {};  // the caller's second attempt names the file
+        }
+    }
+
+    std::optional<Planes> render(const InMemory& file, uint64_t key, DecodeOptions options) const {
+        options.exif = exif_;
+        options.seek_entry = file.seek_entry.bytes();
+        try {
+            return Workspace::of_this_thread().from_jpeg(file.data.bytes(), geometry_, key, options);
+        } catch (const std::bad_alloc&) {
+            return {};
         }
     }
 
@@ -199,6 +258,7 @@ private:
     }
 
     Geometry geometry_;
+    bool exif_;
     Table table_;
 };
 
@@ -230,6 +290,13 @@ void bind_catalogue(nb::module_& module) {
                  const std::vector<uint8_t> pack = without_gil([&] { return self.pack_pending(largest); });
                  return nb::bytes(reinterpret_cast<const char*>(pack.data()), pack.size());
              })
+        .def("entry_for",
+             [](Catalogue& self, nb::handle data) {
+                 const Borrowed file(data);
+                 const Bytes entry =
+                     without_gil([&] { return Workspace::of_this_thread().seek_entry(file.bytes(), self); });
+                 return nb::bytes(reinterpret_cast<const char*>(entry.data), entry.size);
+             })
         .def_prop_ro("published_count", &Catalogue::published_count)
         .def_prop_ro("pending_count", &Catalogue::pending_count)
         .def_prop_ro("pending_bytes", &Catalogue::pending_bytes)
@@ -247,9 +314,12 @@ NB_MODULE(_native, module) {
     bind_catalogue(module);
     // What is written to must never be converted: that would fill a copy.
     nb::class_<Pipeline>(module, "Pipeline")
-        .def(nb::init<nb::handle, const std::optional<TableArray>&>(), "geometry"_a, "table"_a.none())
+        .def(nb::init<nb::handle, const TableArray&, bool>(), "geometry"_a, "table"_a.none(), "exif"_a = false)
         .def("files", &Pipeline::files, "prefix"_a, "names"_a, "offsets"_a, "indices"_a, "keys"_a, "out"_a.noconvert(),
              "rows"_a, "done"_a.noconvert(), "start"_a, "catalogue"_a.none(), "most_pixels"_a)
+        .def("in_memory", &Pipeline::in_memory, "files"_a, "keys"_a, "out"_a.noconvert(), "rows"_a,
+             "done"_a.noconvert(), "start"_a, "catalogue"_a.none(), "most_pixels"_a)
+        .def("one_in_memory", &Pipeline::one_in_memory, "file"_a, "key"_a, "catalogue"_a.none(), "most_pixels"_a)
         .def("arrays", &Pipeline::arrays, "images"_a, "indices"_a, "keys"_a, "out"_a.noconvert(), "rows"_a, "start"_a)
         .def("file", &Pipeline::file, "path"_a, "key"_a, "catalogue"_a.none(), "most_pixels"_a)
         .def("array", &Pipeline::array, "image"_a, "key"_a);

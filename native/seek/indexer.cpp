@@ -22,7 +22,8 @@ int spacing_of(const jpeg::Frame& frame, size_t scan_bytes) {
 
 }  // namespace
 
-bool Indexer::find(Bytes file, jpeg::Decoder& decoder, Catalogue* catalogue, jpeg::SeekIndex& index) {
+bool Indexer::find(Bytes file, jpeg::Decoder& decoder, Catalogue* catalogue, Bytes offered, jpeg::SeekIndex& index) {
+    found_ = {};
     const size_t scan_bytes = decoder.scan().bit_count() / 8;
     if (catalogue == nullptr || scan_bytes < kShortestIndexedScan) return decoder.walk(index);
 
@@ -33,8 +34,11 @@ bool Indexer::find(Bytes file, jpeg::Decoder& decoder, Catalogue* catalogue, jpe
     const Digest name = digest(file);
     // Seeded with the other half of the digest, so that another file's entry fails too.
     const auto checksum = [&] { return digest({packed, count * kPointBytes}, name.check).key; };
+    const auto is_sound = [&] { return load<uint64_t>(entry) == checksum(); };
+    found_ = {entry, size};
 
-    if (catalogue->fetch(name.key, size, entry) && load<uint64_t>(entry) == checksum()) {
+    if (offered.size == size) std::memcpy(entry, offered.data, size);
+    if ((offered.size == size && is_sound()) || (catalogue->fetch(name.key, size, entry) && is_sound())) {
         jpeg::SeekPoint* const points = points_.reserve(count);
         for (size_t point = 0; point < count; ++point)
             std::memcpy(points + point, packed + point * kPointBytes, kPointBytes);

@@ -13,9 +13,13 @@ namespace feedline::seek {
 class Indexer {
 public:
     // `decoder` has read the scan of `file`; `catalogue` may be null. False if the scan is not sound.
-    bool find(Bytes file, jpeg::Decoder& decoder, Catalogue* catalogue, jpeg::SeekIndex& index);
+    // `offered` is used if it proves to be this file's entry.
+    bool find(Bytes file, jpeg::Decoder& decoder, Catalogue* catalogue, Bytes offered, jpeg::SeekIndex& index);
+    // The entry of the last file that `find` succeeded on with a catalogue; empty if that file gets none.
+    Bytes entry() const { return found_; }
 
 private:
+    Bytes found_;
     Buffer<uint8_t> entry_;
     Buffer<jpeg::SeekPoint> points_;
 };

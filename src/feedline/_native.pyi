@@ -5,6 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.image.recipe import Geometry
+from feedline.image.reference import InMemory
 
 class PackState(enum.Enum):
     LOADED = 0
@@ -20,6 +21,9 @@ class Catalogue:
     def pack_pending(self, largest: int, /) -> bytes:
         """As many pending entries as fit a pack of `largest` bytes; empty if none does."""
 
+    def entry_for(self, data: bytes | memoryview, /) -> bytes:
+        """The entry of this JPEG, recorded if it is new; empty for a file that gets none."""
+
     @property
     def published_count(self) -> int: ...
     @property
@@ -34,7 +38,7 @@ class Catalogue:
 class Pipeline:
     """Declines a sample that it cannot render exactly, without saying why: the reference path finds that out."""
 
-    def __init__(self, geometry: Geometry, table: NDArray[Any] | None) -> None: ...
+    def __init__(self, geometry: Geometry, table: NDArray[Any] | None, exif: bool = False) -> None: ...
     def files(
         self,
         prefix: bytes,
@@ -51,6 +55,19 @@ class Pipeline:
     ) -> int:
         """Render samples from `start` on. Returns the first that is declined, or their count."""
 
+    def in_memory(
+        self,
+        files: list[InMemory],
+        keys: NDArray[np.uint64],
+        out: NDArray[Any],
+        rows: NDArray[np.int64],
+        done: NDArray[np.uint8],
+        start: int,
+        catalogue: Catalogue | None,
+        most_pixels: int,
+    ) -> int:
+        """Like `files`."""
+
     def arrays(
         self,
         images: NDArray[np.uint8],
@@ -63,6 +80,9 @@ class Pipeline:
         """Like `files`."""
 
     def file(self, path: bytes, key: int, catalogue: Catalogue | None, most_pixels: int) -> NDArray[Any] | None: ...
+    def one_in_memory(
+        self, file: InMemory, key: int, catalogue: Catalogue | None, most_pixels: int
+    ) -> NDArray[Any] | None: ...
     def array(self, image: NDArray[np.uint8], key: int) -> NDArray[Any] | None: ...
 
 def warp(

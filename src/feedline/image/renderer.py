@@ -16,13 +16,14 @@ from PIL import Image
 from feedline.errors import SampleError
 from feedline.image import recipe, reference
 from feedline.image.extension import native_missing
+from feedline.image.reference import File, InMemory
 from feedline.image.seek_store import SeekStore
 from feedline.keys import Keys
 
 if TYPE_CHECKING:
     from feedline._native import Catalogue, Pipeline
 
-__all__ = ["Indices", "Paths", "Renderer", "blaming", "check_fit", "native_missing"]
+__all__ = ["Files", "Indices", "Paths", "Renderer", "blaming", "check_fit", "native_missing"]
 
 Indices = NDArray[np.int64]
 
@@ -45,6 +46,9 @@ class Paths:
         return os.fsdecode(self.prefix + self.names[self.offsets[index] : self.offsets[index + 1]])
 
 
+Files = Paths | list[InMemory]
+
+
 class Renderer:
     """Applies `geometry`, then writes `table[channel][pixel]`, or the pixel itself without a table.
 
@@ -65,7 +69,7 @@ class Renderer:
                 self._pipeline = _native.Pipeline(geometry, self._table)
 
     def files(
-        self, paths: Paths, indices: Indices, keys: Keys, out: NDArray[Any], rows: Indices, done: NDArray[np.uint8]
+        self, paths: Files, indices: Indices, keys: Keys, out: NDArray[Any], rows: Indices, done: NDArray[np.uint8]
     ) -> None:
         """Write file `indices[k]`, drawn with `keys[k]`, to `out[rows[k]]` and then set `done[k]`, for each k in turn.
 
@@ -74,8 +78,11 @@ class Renderer:
         sample = 0
         while sample < len(indices):
             if self._pipeline:
-                packed, options = (paths.prefix, paths.names, paths.offsets), self._decode_options()
-                sample = self._pipeline.files(*packed, indices, keys, out, rows, done, sample, *options)
+                rest = keys, out, rows, done, sample, *self._decode_options()
+                if isinstance(paths, Paths):
+                    sample = self._pipeline.files(paths.prefix, paths.names, paths.offsets, indices, *rest)
+                else:
+                    sample = self._pipeline.in_memory([paths[index] for index in indices.tolist()], *rest)
                 if sample == len(indices):
                     break
             path, only = paths[int(indices[sample])], slice(sample, sample + 1)
@@ -100,10 +107,14 @@ class Renderer:
             out[rows[sample]] = result
             sample += 1
 
-    def file(self, path: str, key: int) -> NDArray[Any]:
+    def file(self, path: File, key: int) -> NDArray[Any]:
         """A new (C, H, W) array: contiguous with a table, channels-last without one."""
         with blaming(path):
-            result = self._pipeline.file(os.fsencode(path), key, *self._decode_options()) if self._pipeline else None
+            result = None
+            if self._pipeline and isinstance(path, InMemory):
+                result = self._pipeline.one_in_memory(path, key, *self._decode_options())
+            elif self._pipeline and isinstance(path, str):
+                result = self._pipeline.file(os.fsencode(path), key, *self._decode_options())
             if result is None:
                 return self.array(reference.to_pixels(reference.open_rgb(path)), key)
         if self._store:
@@ -140,7 +151,7 @@ def check_fit(sample: NDArray[Any], batch: NDArray[Any]) -> None:
 
 
 @contextlib.contextmanager
-def blaming(path: str) -> Iterator[None]:
+def blaming(path: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:

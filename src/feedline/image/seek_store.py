@@ -69,6 +69,11 @@ class SeekStore:
         """Decodes in this process that had to build it."""
         return self._catalogue.misses if self._catalogue else 0
 
+    @property
+    def obstacle(self) -> str | None:
+        """Why not everything is being kept, if that is so."""
+        return self._obstacle
+
     def refresh(self) -> None:
         """Pick up packs that other ranks or runs published."""
         if catalogue := self._own_catalogue():
@@ -99,6 +104,14 @@ class SeekStore:
         if not self._refresh_after:
             self.refresh()
         return self._own_catalogue()
+
+    def record(self, data: bytes) -> bytes:
+        """Note a file's seek points ahead of time. Returns them; nothing for a file that gets none."""
+        catalogue = self.catalogue()
+        entry = catalogue.entry_for(data) if catalogue else b""
+        if catalogue and catalogue.pending_bytes >= _PUBLISH_AT_BYTES and time.monotonic() >= self._retry_after:
+            self.flush()  # waits its turn, since entries are dropped while too many are pending
+        return entry
 
     def tidy(self) -> None:
         """After some decoding: publish or refresh if that is due, and never wait for another thread."""

@@ -13,8 +13,8 @@ from feedline.image.augment.effects import as_pixels
 from feedline.image.augment.erasing import Eraser
 from feedline.image.augment.operations import Operation, apply_all
 from feedline.image.geometry import fixed_size
-from feedline.image.reference import Pixels
-from feedline.image.renderer import Indices, Paths, Renderer, blaming, check_fit
+from feedline.image.reference import File, Pixels
+from feedline.image.renderer import Files, Indices, Renderer, blaming, check_fit
 from feedline.image.seek_store import SeekStore
 from feedline.keys import Keys
 
@@ -35,7 +35,7 @@ class AugmentingRenderer(Renderer):
         self._beginning, self._ending = Renderer(geometry, None, store), Renderer((), table)
 
     def files(
-        self, paths: Paths, indices: Indices, keys: Keys, out: NDArray[Any], rows: Indices, done: NDArray[np.uint8]
+        self, paths: Files, indices: Indices, keys: Keys, out: NDArray[Any], rows: Indices, done: NDArray[np.uint8]
     ) -> None:
         size = fixed_size(self._geometry)
 
@@ -63,7 +63,7 @@ class AugmentingRenderer(Renderer):
         for group in _groups(len(indices), size, out):
             self._finish(begin(group), keys[group], out, rows[group], contextlib.nullcontext)
 
-    def file(self, path: str, key: int) -> NDArray[Any]:
+    def file(self, path: File, key: int) -> NDArray[Any]:
         begun = self._beginning.file(path, key)
         with blaming(path):
             return self._finished(begun, key)
@@ -109,5 +109,5 @@ def _staging(count: int, channels: int, size: tuple[int, int]) -> tuple[NDArray[
     return np.empty((count, *size, channels), np.uint8).transpose(0, 3, 1, 2), np.arange(count, dtype=np.int64)
 
 
-def _blame_among(paths: Paths, indices: Indices) -> Callable[[int], Any]:
+def _blame_among(paths: Files, indices: Indices) -> Callable[[int], Any]:
     return lambda number: blaming(paths[int(indices[number])])

@@ -1,0 +1,53 @@
+"""Generates the JPEGs that the native harnesses start from."""
+
+import itertools
+import random
+import sys
+from pathlib import Path
+
+from PIL import Image
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "native"))
+from native_support import encoded, picture
+from odd_jpegs import odd_jpeg
+
+_CHOICE_BYTES = 8  # see native/choices.h
+_LAYOUTS = [(1, 0), (3, 0), (3, 1), (3, 2)]  # channels, subsampling
+
+
+def photos():
+    """Just large enough to get a seek index."""
+    for (channels, subsampling), restarts in itertools.product(_LAYOUTS, (0, 5)):
+        side = 104 if channels == 1 else 72 + 10 * subsampling
+        pixels = picture(side + 3, side - 5, channels=channels)
+        yield encoded(pixels, quality=98, subsampling=subsampling, restart_marker_blocks=restarts)
+
+
+def jpeg_seeds():
+    files = list(photos())
+    for (channels, subsampling), size, restarts in itertools.product(_LAYOUTS, [(1, 1), (4, 19), (41, 23)], (0, 2)):
+        pixels = picture(*size, channels=channels)
+        files.append(encoded(pixels, subsampling=subsampling, restart_marker_blocks=restarts, optimize=True))
+    for seed, (across, down, components) in enumerate([(1, 1, 1), (1, 1, 3), (2, 1, 3), (2, 2, 3)] * 4):
+        files.append(odd_jpeg(seed, 9 + 4 * seed, 50 - seed, across, down, components, seed % 3, seed % 5 == 0))
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif.endian = "<>"[orientation % 2]
+        exif.update({0x010F: "a maker", 0x0112: orientation})
+        files += [encoded(picture(37, 21, channels=channels), exif=exif, optimize=True) for channels in (1, 3)]
+    plain = encoded(picture(17, 9), optimize=True)
+    for marker, body in [
+        (0xE1, b'http://ns.adobe.com/xap/1.0/\0 tiff:Orientation="6"'),
+        (0xE2, b"ICC_PROFILE\0\x01\x01data"),
+        (0xED, b"Photoshop 3.0\08BIM\x04\x04\0\0\0\0\0\x02ab8BIM\x03\xed\x01x\0\0\0\0"),
+        (0xEE, b"Adobe\0d\0\0\0\0\x01"),
+        (0xFE, b"a comment"),
+    ]:
+        files.append(plain[:2] + bytes([0xFF, marker, 0, len(body) + 2]) + body + plain[2:])
+    chance = random.Random(0)
+    return [chance.randbytes(_CHOICE_BYTES) + file for file in files for _ in range(2)]
+
+
+def seek_seeds():
+    chance = random.Random(0)
+    return [chance.randbytes(_CHOICE_BYTES) + bytes(chance.randrange(400)) + b"\x01" for _ in range(200)]
