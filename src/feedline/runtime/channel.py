@@ -42,12 +42,18 @@ class Channel:
         """The loader's end, and the socket to give to the worker."""
         ours, theirs = socket.socketpair()
         _loader_ends.add(ours)
-        with contextlib.suppress(OSError):
-            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
+        for end in ours, theirs:
+            with contextlib.suppress(OSError):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
         return Channel(ours), theirs
 
     def send_bytes(self, data: bytes) -> None:
         self._socket.sendall(len(data).to_bytes(_HEADER_BYTES, "little") + data, _NO_SIGNAL)
+
+    def send_pieces(self, pieces: list[memoryview]) -> None:
+        """One message, without joining it first."""
+        for piece in sum(map(len, pieces)).to_bytes(_HEADER_BYTES, "little"), *pieces:
+            self._socket.sendall(piece, _NO_SIGNAL)
 
     def receive_bytes(self) -> bytearray:
         header = bytearray(_HEADER_BYTES)

@@ -12,6 +12,7 @@ from feedline.runtime.samplewise import Samplewise
 from feedline.runtime.seeding import globals_kept
 from feedline.runtime.work import Work
 from feedline.sources.protocol import Watch
+from feedline.storage.supply import Supply, supplied
 
 
 class Engine(Protocol):
@@ -19,7 +20,7 @@ class Engine(Protocol):
     reads_across_epochs: bool
     outlives_epoch: bool
 
-    def submit(self, step: Step) -> Callable[[], Any]:
+    def submit(self, step: Step, supply: Supply | None) -> Callable[[], Any]:
         """Start on a batch. The result waits for it and returns it, or raises its error."""
 
     def close(self) -> None:
@@ -63,8 +64,12 @@ class Inline:
             None if work.is_native else Samplewise(work.reader, work.collate_fn, work.stand_ins, self._buffers)
         )
 
-    def submit(self, step: Step) -> Callable[[], Any]:
-        return lambda: self._batch(step)
+    def submit(self, step: Step, supply: Supply | None) -> Callable[[], Any]:
+        def make() -> Any:
+            with supplied(supply):
+                return self._batch(step)
+
+        return make if supply else lambda: self._batch(step)
 
     def close(self) -> None:
         pass

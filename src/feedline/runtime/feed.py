@@ -11,6 +11,7 @@ from typing import Any
 from feedline.plan import Plan, Step
 from feedline.runtime.engine import Engine, Inline
 from feedline.runtime.processes import Processes
+from feedline.runtime.read_ahead import ReadAhead
 from feedline.runtime.threads import Threads
 from feedline.runtime.work import Work
 
@@ -33,12 +34,14 @@ class Feed:
     """Owns an engine, and closes it when dropped. The engine's threads never refer back to it."""
 
     _engine: Engine | None = None
+    _read_ahead: ReadAhead | None = None
 
     def __init__(self, work: Work) -> None:
         self._work = work
         self._signature = work.signature()
         self._owner = os.getpid()
         self._expected: tuple[Plan, int, int] | None = None
+        self._following: tuple[Plan, int, int] | None = None  # the place after the last step taken
         self._steps: Iterator[Step] = iter(())
         self._under_way: deque[tuple[Step, Callable[[], Any]]] = deque()
         self._engine = engine_for(work)(work)
@@ -52,24 +55,39 @@ class Feed:
         """The step that starts at this place, and what waits for its batch. Asking in order is what makes it quick."""
         engine = self._engine
         assert engine is not None
+        is_remote = self._work.reads and self._work.reader.is_remote
+        # The first batches of an epoch need a whole round of blocks: whether to fetch that early is read-ahead's choice.
+        reads_across_epochs = engine.reads_across_epochs and not is_remote
         if self._expected != (plan, epoch, position):
             self._under_way.clear()
             self._steps = plan.steps(epoch, position)
-            if engine.reads_across_epochs:
+            if reads_across_epochs:
                 later = (step for each in itertools.count(epoch + 1) for step in plan.steps(each, 0))
                 self._steps = itertools.chain(self._steps, later)
+        if is_remote:
+            self._follow(plan, epoch, position)
         for step in itertools.islice(self._steps, engine.depth + 1 - len(self._under_way)):
-            self._under_way.append((step, engine.submit(step)))
+            supply = None if self._read_ahead is None else self._read_ahead.next_supply()
+            self._under_way.append((step, engine.submit(step, supply)))
         step, wait = self._under_way.popleft()
-        if step.steps_left:
-            self._expected = plan, epoch, step.end
-        else:
-            self._expected = (plan, epoch + 1, 0) if engine.reads_across_epochs else None
+        self._following = (plan, epoch, step.end) if step.steps_left else (plan, epoch + 1, 0)
+        self._expected = self._following if step.steps_left or reads_across_epochs else None
         return step, wait
+
+    def _follow(self, plan: Plan, epoch: int, position: int) -> None:
+        if self._read_ahead is not None and self._following == (plan, epoch, position):
+            self._read_ahead.note_done()
+            return
+        if self._read_ahead is not None:
+            self._read_ahead.close()
+        self._read_ahead = ReadAhead(self._work.reader, plan, epoch, position, self.outlives_epoch)
 
     def close(self) -> None:
         engine, self._engine = self._engine, None
         if engine is not None and self._owner == os.getpid():  # a forked copy must leave the original's workers alone
+            if self._read_ahead is not None:
+                self._read_ahead.close()  # first, since the engine's threads may be waiting for it
+                self._read_ahead = None
             engine.close()
             self._under_way.clear()
             self._work.reader.end_epoch()

@@ -26,6 +26,7 @@ from feedline.runtime.handles import read_offsets
 from feedline.runtime.samplewise import BETWEEN_SAMPLES, name_batch
 from feedline.runtime.work import Work
 from feedline.runtime.worker import GRACE_SECONDS, Assignment, serve
+from feedline.storage.supply import Supply
 
 _SMALLEST_SHARED = 1 << 20
 
@@ -55,8 +56,8 @@ class Processes:
             raise
         self._turns = itertools.cycle(self._workers)
 
-    def submit(self, step: Step) -> Callable[[], Any]:
-        return next(self._turns).request(step)
+    def submit(self, step: Step, supply: Supply | None) -> Callable[[], Any]:
+        return next(self._turns).request(step, supply)
 
     def close(self) -> None:
         for worker in self._workers:
@@ -72,7 +73,7 @@ class _Link:
     def __init__(self, work: Work, context: Any, assignment: Assignment, number: int, offsets: dict[int, int]) -> None:
         self._work, self._number, self._progress = work, number, assignment.progress
         self._expected: SimpleQueue[tuple[Step, Pending] | None] = SimpleQueue()
-        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._outbox: SimpleQueue[bytes | Supply | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._parcel = _Parcel(assignment, context.get_start_method())
         self.channel, theirs = Channel.open()
@@ -94,11 +95,13 @@ class _Link:
             self._threads.append(threading.Thread(target=job, name=self._process.name, daemon=True))
             self._threads[-1].start()
 
-    def request(self, step: Step) -> Callable[[], Any]:
+    def request(self, step: Step, supply: Supply | None) -> Callable[[], Any]:
         pending = Pending()
         self._expected.put((step, pending))
-        self._outbox.put(pickle.dumps(step, pickle.HIGHEST_PROTOCOL))
-        return lambda: pending.wait(self._work.timeout, lambda: self._busy_with(step))
+        self._outbox.put(pickle.dumps((step, supply is not None), pickle.HIGHEST_PROTOCOL))
+        if supply is not None:
+            self._outbox.put(supply)
+        return lambda: pending.wait(self._work.timeout, lambda: self._busy_with(step, supply))
 
     def end(self, deadline: float) -> None:
         self._expected.put(None)
@@ -117,7 +120,16 @@ class _Link:
     def _send(self) -> None:
         with contextlib.suppress(OSError):  # the receiver reports a dead worker, at that worker's batch
             while (data := self._outbox.get()) is not None:
-                self.channel.send_bytes(data)
+                if isinstance(data, Supply):
+                    self._send_supply(data)
+                else:
+                    self.channel.send_bytes(data)
+                del data  # or an idle thread would hold on to what was fetched
+
+    def _send_supply(self, supply: Supply) -> None:
+        parcel, pieces = supply.pack()
+        self.channel.send_bytes(pickle.dumps(parcel, pickle.HIGHEST_PROTOCOL))
+        self.channel.send_pieces(pieces)
 
     def _receive(self, buffers: Buffers) -> None:
         while (expected := self._expected.get()) is not None:
@@ -151,8 +163,9 @@ class _Link:
         )
         return WorkerError(f"Worker {self._number} {how} while working on {self._busy_with(step)}; {remedy}.")
 
-    def _busy_with(self, step: Step) -> str:
-        index = self._progress[self._number]
+    def _busy_with(self, step: Step, supply: Supply | None = None) -> str:
+        stalled = None if supply is None else supply.stalled_sample()
+        index = self._progress[self._number] if stalled is None else stalled
         return name_batch(step) if index == BETWEEN_SAMPLES else self._work.reader.name(index)
 
 

@@ -13,6 +13,7 @@ from feedline.runtime.engine import Pending
 from feedline.runtime.samplewise import name_batch
 from feedline.runtime.work import Work
 from feedline.sources.protocol import Watch
+from feedline.storage.supply import Supply, supplied
 
 _SHORTEST_RUN = 8  # so that a run's turn with the GIL stays a small part of its cost
 # A thread in a stalled read cannot be stopped. It is left behind, and ends when the read does.
@@ -38,9 +39,9 @@ class Threads:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, step: Step) -> Callable[[], Any]:
+    def submit(self, step: Step, supply: Supply | None) -> Callable[[], Any]:
         starts = range(0, len(step.indices), self._run_length)
-        job = _Job(step, starts, lambda: Assembly(self._work, self._buffers, step))
+        job = _Job(step, supply, starts, lambda: Assembly(self._work, self._buffers, step))
         for start in starts:
             self._runs.put((job, start))
         return lambda: job.pending.wait(self._work.timeout, lambda: job.stuck_on(self._work))
@@ -64,9 +65,9 @@ class Threads:
 class _Job:
     """One batch. Its memory is taken when the first run starts, so batches that wait their turn cost none."""
 
-    def __init__(self, step: Step, starts: range, allocate: Callable[[], Assembly]) -> None:
+    def __init__(self, step: Step, supply: Supply | None, starts: range, allocate: Callable[[], Assembly]) -> None:
         self.pending = Pending()
-        self._step, self._starts, self._allocate = step, starts, allocate
+        self._step, self._supply, self._starts, self._allocate = step, supply, starts, allocate
         self._assembly: Assembly | None = None
         self._lock = threading.Lock()
         self._unfinished = {start: Watch() for start in starts}
@@ -74,9 +75,10 @@ class _Job:
 
     def run(self, start: int) -> None:
         try:
-            with self._lock:
-                assembly = self._assembly = self._assembly or self._allocate()
-            assembly.fill(start, min(start + self._starts.step, self._starts.stop), self._unfinished[start])
+            with supplied(self._supply):
+                with self._lock:
+                    assembly = self._assembly = self._assembly or self._allocate()
+                assembly.fill(start, min(start + self._starts.step, self._starts.stop), self._unfinished[start])
         except BaseException as error:
             self._errors[start] = error
         with self._lock:
@@ -94,6 +96,8 @@ class _Job:
             self.pending.settle(batch)
 
     def stuck_on(self, work: Work) -> str:
+        if self._supply is not None and (sample := self._supply.stalled_sample()) is not None:
+            return work.reader.name(sample)
         for watch in list(self._unfinished.values()):
             if watch.current is not None:
                 return watch.current()

@@ -33,6 +33,7 @@ from feedline.runtime.samplewise import Samplewise, name_batch
 from feedline.runtime.seeding import seed_globals
 from feedline.sources.adopt import reader_for
 from feedline.sources.protocol import Reader
+from feedline.storage.supply import Supply, supplied
 
 GRACE_SECONDS = 0.25  # to finish up after the loader has hung up
 
@@ -61,12 +62,18 @@ def serve(end: socket.socket, assignment: Assignment | None, number: int, count:
     worker: _Worker | None = None
     with contextlib.suppress(ConnectionError):
         while source is not None and (message := inbox.get()) is not None:
-            step: Step = pickle.loads(message)
+            step, has_supply = pickle.loads(message)
+            supply = None
+            if has_supply:
+                if (parcel := inbox.get()) is None or (data := inbox.get()) is None:
+                    break
+                supply = Supply.unpack(pickle.loads(parcel), data)
             place = "the start of a worker"
             try:
                 worker = worker or _Worker(source, number, count, step)
                 place = f"sending the batch of {name_batch(step)}"
-                channel.send(worker.batch(step))
+                with supplied(supply):
+                    channel.send(worker.batch(step))
             except Exception as error:
                 channel.send(Failure.of(error, place, f"worker {number}"))
     if worker is not None:

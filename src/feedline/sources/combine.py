@@ -9,6 +9,7 @@ from feedline.errors import ConfigError
 from feedline.order import Indices
 from feedline.sources.opaque import OpaqueReader
 from feedline.sources.protocol import Reader, Run, digest
+from feedline.storage import Spans
 
 
 class _Combined(Reader):
@@ -23,6 +24,7 @@ class _Combined(Reader):
         self.is_constant = all(part.is_constant for part in parts)
         self.longest_run = min((part.longest_run for part in parts if part.longest_run), default=None)
         self.in_memory = all(part.in_memory for part in parts)
+        self.is_remote = any(part.is_remote for part in parts)
 
     def _locate(self, index: int) -> tuple[Reader, int]:
         raise NotImplementedError
@@ -77,6 +79,9 @@ class Remapped(_Combined):
     def fill(self, run: Run) -> None:
         self._whole.fill(run._replace(indices=self._mapping(run.indices)))
 
+    def spans(self, indices: Indices) -> list[Spans]:
+        return self._whole.spans(self._mapping(indices))
+
     def fingerprint(self) -> str:
         return "subset:" + digest(self._whole.fingerprint(), self._name)
 
@@ -106,6 +111,15 @@ class ConcatReader(_Combined):
             its = numbers == number
             indices = run.indices[its] - self._starts[number]
             self._parts[number].fill(run._replace(rows=run.rows[its], indices=indices, keys=run.keys[its]))
+
+    def spans(self, indices: Indices) -> list[Spans]:
+        numbers = self._starts.searchsorted(indices, "right") - 1
+        found = []
+        for number in np.unique(numbers):
+            rows = np.flatnonzero(numbers == number)
+            its = self._parts[number].spans(indices[rows] - self._starts[number])
+            found += [spans._replace(rows=rows[spans.rows]) for spans in its]
+        return found
 
     def fingerprint(self) -> str:
         return "concat:" + digest(self._starts, *(part.fingerprint() for part in self._parts))

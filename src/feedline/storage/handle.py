@@ -2,15 +2,19 @@
 
 import io
 import os
+import threading
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
+from numbers import Real
 from typing import Any, BinaryIO
 
 from feedline.errors import ConfigError
 from feedline.storage import finding, local
 from feedline.storage.objects import Object, is_url, shown
+from feedline.storage.pages import Pages
 from feedline.storage.patterns import expand_braces
 from feedline.storage.remote import Remote
+from feedline.storage.supply import current
 
 Pattern = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -19,7 +23,10 @@ _SCAN_BYTES = 1 << 23
 
 class Storage:
     def __init__(self, storage_options: Mapping[str, Any] | None = None, cache_bytes: float = 0) -> None:
+        if isinstance(cache_bytes, bool) or not isinstance(cache_bytes, Real) or not 0 <= float(cache_bytes) < 2**63:
+            raise ConfigError(f"cache_bytes={cache_bytes!r} is not a number of bytes; write it like 200e9, or use 0.")
         self._remote = Remote(storage_options)
+        self._pages = Pages(int(cache_bytes)) if cache_bytes else None
 
     def expand(self, pattern: Pattern, inside: str = "*.tar") -> list[Object]:
         """Lists and braces keep the order written; a glob is sorted; a folder stands for the `inside` in it.
@@ -33,12 +40,15 @@ class Storage:
             if not (found := remote[name] if is_url(name) else local.find(name, inside)):
                 raise ConfigError(f"Nothing was found at {shown(name)}; check the name, and the ends of any range.")
             objects += found
+        self._adopt(objects)
         return objects
 
     def find(self, address: str) -> Object | None:
         """The object with just this name, if there is one."""
         if is_url(address):
-            return self._remote.head(address)
+            found = self._remote.head(address)
+            self._adopt([found] if found else [])
+            return found
         return local.find(address, "")[0] if os.path.isfile(address) else None
 
     def read(self, source: Object, start: int, stop: int) -> bytes | memoryview:
@@ -47,7 +57,17 @@ class Storage:
             raise ValueError(f"bytes {start} to {stop} are not within the {source.size} of {source.url}")
         if not source.is_remote:
             return local.read(source, start, stop)
-        return self._remote.read(source, start, stop) if start < stop else b""
+        if start == stop:
+            return b""
+        if (supply := current.supply) is None:
+            return self.fetch(source, start, stop)
+        return supply.read(source, start, stop) or self.fetch(source, start, stop, supply.quit)
+
+    def fetch(self, source: Object, start: int, stop: int, quit: threading.Event | None = None) -> bytes | memoryview:
+        """A remote object's bytes, from the disk cache or the server. `quit` ends the retries."""
+        if self._pages is None or not source.version:
+            return self._remote.read(source, start, stop, quit)
+        return self._pages.read(source, start, stop, lambda *span: self._remote.read(source, *span, quit=quit), quit)
 
     def open(self, source: Object) -> AbstractContextManager[BinaryIO]:
         """A seekable file of this version, which reads a remote object in large pieces."""
@@ -65,6 +85,10 @@ class Storage:
             self._remote.put(address, data)
         else:
             local.put(address, data)
+
+    def _adopt(self, objects: list[Object]) -> None:
+        if self._pages is not None and (remote := [each for each in objects if each.is_remote]):
+            self._pages.adopt(remote)
 
 
 class _RemoteFile(io.RawIOBase):
