@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from feedline.sources.folder import ImageFolder
     from feedline.sources.mixtures import Mix, Weighted
     from feedline.sources.mnist import MNIST, FashionMNIST
+    from feedline.sources.tars import Tars
     from feedline.stream.redis import RedisStream
     from feedline.stream.smartredis import SmartRedisList
     from feedline.stream.writer import StreamWriter
@@ -48,6 +49,7 @@ __all__ = [
     "StateError",
     "StreamError",
     "StreamWriter",
+    "Tars",
     "Topology",
     "Weighted",
     "WorkerError",
@@ -70,6 +72,7 @@ _HOMES = {
     "RedisStream": "stream.redis",
     "SmartRedisList": "stream.smartredis",
     "StreamWriter": "stream.writer",
+    "Tars": "sources.tars",
     "Topology": "topology",
     "Weighted": "sources.mixtures",
     "broadcast": "collectives",

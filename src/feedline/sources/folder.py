@@ -1,5 +1,6 @@
-"""Images in one folder per class."""
+"""Images in one folder per class, or with a file that labels them."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -10,17 +11,21 @@ import torch
 from feedline.errors import ConfigError, warn, whole_number
 from feedline.image.recognize import Transform, check_callable
 from feedline.image.reference import open_rgb
-from feedline.sources import scan
+from feedline.sources import listing_cache
+from feedline.sources.class_folders import label_by_folder
 from feedline.sources.image_files import ImageFileReader, unreadable
+from feedline.sources.labels import Labels, label_by_name
 from feedline.sources.listing import Listing
 from feedline.sources.protocol import Reader, Source
-from feedline.sources.skipped import Skipped
+
+_log = logging.getLogger("feedline")
 
 
 class ImageFolder(Source):
     """The images under `root/<class>/`, as (image, label), with the order and labels of torchvision's `ImageFolder`.
 
     `classes` fixes the labels, so that splits share them: a list of folder names, or a mapping from name to label.
+    `labels` replaces the class folders: a CSV, TSV or text file of names and labels, or a mapping between them.
     """
 
     def __init__(
@@ -30,35 +35,26 @@ class ImageFolder(Source):
         target_transform: Transform | None = None,
         *,
         classes: Sequence[str] | Mapping[str, int] | None = None,
+        labels: Labels | None = None,
     ) -> None:
         check_callable(transform=transform, target_transform=target_transform)
         self.root = os.path.expanduser(os.fsdecode(root))
         self.transform = transform
         self.target_transform = target_transform
-        folders, hidden = scan.class_folders(self.root)
-        self._skipped = Skipped()
-        for name in hidden:
-            self._skipped.add(name, "hidden folder")
-        self.class_to_idx = _class_map(folders if classes is None else classes)
-        self.classes = sorted(self.class_to_idx, key=self.class_to_idx.__getitem__)
-        if unknown := [name for name in folders if name not in self.class_to_idx]:
-            raise ConfigError(
-                f"{self.root!r} has folders that classes= lacks: {', '.join(unknown[:5])}; add them to classes=."
-            )
-        self._listing = Listing.of_names(
-            os.path.join(self.root, ""),
-            ((path, self.class_to_idx[name]) for name in folders for path in scan.images_below(self.root, name)),
+        if not isinstance(labels, str | os.PathLike | Mapping | None):
+            raise ConfigError(f"labels={labels!r:.80} names no files; pass a path, or a mapping from name to label.")
+        given = None if classes is None else _class_map(classes)
+        tree, kept = listing_cache.scan(self.root)
+        self._listing, self.class_to_idx, self._skipped, warnings = (
+            label_by_folder(self.root, tree, given) if labels is None else label_by_name(self.root, tree, labels, given)
         )
-        if not self._listing:
-            raise ConfigError(
-                f"{self.root!r} has no images in class folders; lay them out as <root>/<class>/<image>, each ending "
-                f"in one of {' '.join(scan.IMAGE_ENDINGS)}."
-            )
-        if classes is None and (shifting := [name for name in hidden if name < folders[-1]]):
-            warn(
-                f"Skipped the hidden folders {', '.join(shifting)} in {self.root!r}. torchvision counts them as "
-                "classes, so its labels differ from these; pass classes= to fix the labels yourself."
-            )
+        self.classes = sorted(self.class_to_idx, key=self.class_to_idx.__getitem__)
+        self._notes = [f"Listing: {tree.listed:,} of {len(tree.directories):,} folders listed anew; {kept}."]
+        if self._skipped:
+            self._notes.append(f"Skipped: {self._skipped.describe()}.")
+        _log.info("%r: %s", self.root, " ".join(self._notes))
+        if warnings:
+            warn(f"In {self.root!r}: {' '.join(warnings)}")
 
     @property
     def samples(self) -> Sequence[tuple[str, int]]:
@@ -95,7 +91,12 @@ class ImageFolder(Source):
         return f"{type(self).__name__}({self.root!r}, {len(self)} images, {len(self.classes)} classes)"
 
     def _reader(self, dtype: torch.dtype | None) -> Reader:
-        return ImageFileReader(self, self._listing, dtype)
+        return _FolderReader(self, self._listing, dtype)
+
+
+class _FolderReader(ImageFileReader):
+    def explain(self) -> list[str]:
+        return [*super().explain(), *self.dataset._notes]
 
 
 def _class_map(classes: Sequence[str] | Mapping[str, int]) -> dict[str, int]:

@@ -1,17 +1,19 @@
 """A list of files and their labels, packed so that it is small and forked workers never copy it."""
 
+import io
 import os
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from feedline.image.renderer import Paths
 from feedline.order import Indices
 from feedline.sources.protocol import digest
+from feedline.sources.skipped import Skipped
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,6 +33,20 @@ class Listing(Sequence[tuple[str, int]]):
             labels.append(label)
         paths = Paths(os.fsencode(prefix), bytes(names), np.array(offsets, np.int64))
         return Listing(paths, np.array(labels, np.int64))
+
+    @staticmethod
+    def of_folders(root: str, folders: Sequence[tuple[str, bytes, int]]) -> "Listing":
+        """Pack (folder, names that each end in a zero byte, label), without making an object for each file."""
+        counts = [packed.count(0) for _, packed, _ in folders]
+        names, offsets, done = io.BytesIO(), np.zeros(sum(counts) + 1, np.int64), 1
+        for (folder, packed, _), count in zip(folders, counts, strict=True):
+            prefix = os.fsencode(os.path.join(folder, ""))
+            ends = np.flatnonzero(np.frombuffer(packed, np.uint8) == 0)
+            offsets[done : done + count] = names.tell() + len(prefix) + ends + (len(prefix) - 1) * np.arange(count)
+            names.write(prefix + packed[:-1].replace(b"\0", prefix))
+            done += count
+        labels = np.repeat(np.array([label for _, _, label in folders], np.int64), counts)
+        return Listing(Paths(os.fsencode(os.path.join(root, "")), names.getvalue(), offsets), labels)
 
     @staticmethod
     def of_samples(root: str | os.PathLike[str], samples: Sequence[tuple[Any, int]]) -> "Listing":
@@ -71,3 +87,12 @@ class Listing(Sequence[tuple[str, int]]):
 
     def __repr__(self) -> str:
         return f"<{len(self)} (path, label) pairs under {os.fsdecode(self.paths.prefix)!r}>"
+
+
+class Labelled(NamedTuple):
+    """What a folder turned out to hold."""
+
+    listing: Listing
+    class_to_idx: dict[str, int]
+    skipped: Skipped
+    warnings: list[str]

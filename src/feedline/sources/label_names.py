@@ -1,0 +1,74 @@
+"""Finds the files that a name in a label file stands for."""
+
+import os
+import posixpath
+import unicodedata
+from collections.abc import Callable
+from functools import cached_property
+
+from feedline.sources.directory import IMAGE_ENDINGS, is_hidden, unpacked
+from feedline.sources.scan import Tree
+
+# What a name without its ending may stand for. With its ending, it may be any file.
+ENDINGS = (*IMAGE_ENDINGS, ".gif", ".jfif", ".jpe", ".avif", ".jp2", ".pbm", ".pnm", ".tga")
+
+
+class FileNames:
+    def __init__(self, root: str, tree: Tree) -> None:
+        self.root = root
+        self.paths: list[str] = []  # below the root, in the order of the samples
+        for path, directory in tree.directories.items():
+            others = [name for name in unpacked(directory.others) if not is_hidden(name)]
+            prefix = os.path.join(path, "")
+            self.paths += [prefix + name for name in sorted(unpacked(directory.images) + others)]
+        self._exact = {path: number for number, path in enumerate(self.paths)}
+        self._root_names = {_composed(os.path.basename(each(root))) for each in (os.path.abspath, os.path.realpath)}
+
+    def find(self, name: str) -> list[int]:
+        """The places in `paths` of the files that fit best: by path, else by the name alone."""
+        if name in self._exact:
+            return [self._exact[name]]
+        name = posixpath.normpath(_composed(name).replace("\\", "/"))
+        if found := self._by_path.get(name):
+            return found
+        if "/" not in name:
+            return self._by_name.get(name, [])
+        # Leading folders are dropped only up to the root's own name: train/1.jpg must not label val/1.jpg.
+        parts = name.split("/")
+        tails = ["/".join(parts[at + 1 :]) for at, part in enumerate(parts) if part in self._root_names or not part]
+        return sorted({number for tail in tails for number in self._by_path.get(tail, [])})
+
+    def is_whole(self, name: str) -> bool:
+        """Whether it has its ending, which a label or a row number could not have by chance."""
+        return name.lower().endswith(ENDINGS) or ("." in name and name in self._exact)
+
+    def similar(self, name: str) -> str | None:
+        wanted = _loose(name.replace("\\", "/"))
+        return next((path for path in self.paths if _loose(path) == wanted), None)
+
+    @cached_property
+    def _by_path(self) -> dict[str, list[int]]:
+        return self._index(lambda path: path)
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[int]]:
+        return self._index(lambda path: path.rpartition("/")[2] if "/" in path else "")
+
+    def _index(self, part_of: Callable[[str], str]) -> dict[str, list[int]]:
+        index: dict[str, list[int]] = {}
+        for number, path in enumerate(self.paths):
+            if key := _composed(part_of(path)):
+                index.setdefault(key, []).append(number)
+                if key.lower().endswith(ENDINGS):
+                    index.setdefault(key.rpartition(".")[0], []).append(number)
+        return index
+
+
+def _composed(name: str) -> str:
+    """macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _loose(path: str) -> str:
+    name = path.rpartition("/")[2].casefold()
+    return (name.rpartition(".")[0] if name.endswith(ENDINGS) else name).lstrip("0")

@@ -1,0 +1,104 @@
+"""Which members make up a sample, and what their bytes are decoded to. Nothing is ever unpickled."""
+
+import gzip
+import io
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.errors import ConfigError
+from feedline.image.reference import InMemory, open_image
+from feedline.sources.directory import IMAGE_ENDINGS
+from feedline.sources.tars.format import Summary
+from feedline.sources.tars.names import WHOLE_NUMBERS, code_of, kind_of
+
+KEY, URL = "__key__", "__url__"
+
+_IMAGES = (*(ending[1:] for ending in IMAGE_ENDINGS), "gif", "pbm", "jp2", "avif")
+
+
+class Choice(NamedTuple):
+    """One field: the first of these extensions that a sample has."""
+
+    extensions: tuple[str, ...]
+    codes: tuple[int, ...]  # empty for KEY and URL
+
+    @staticmethod
+    def of(*extensions: str) -> "Choice":
+        return Choice(extensions, () if extensions in ((KEY,), (URL,)) else tuple(map(code_of, extensions)))
+
+    @property
+    def is_image(self) -> bool:
+        return kind_of(self.extensions[0]) in _IMAGES
+
+    @property
+    def is_number(self) -> bool:
+        return all(kind_of(extension) in WHOLE_NUMBERS for extension in self.extensions)
+
+    def __str__(self) -> str:
+        return "image" if self.extensions == _IMAGES else ";".join(self.extensions)
+
+
+class Fields:
+    def __init__(self, choices: Sequence[Choice], names: Sequence[Any] | None = None, bare: bool = False) -> None:
+        self.choices, self.names, self.bare = tuple(choices), names, bare
+        self.image = next((number for number, choice in enumerate(choices) if choice.is_image), None)
+        stored = (number for number, choice in enumerate(choices) if choice.codes)
+        self.transformed = next(stored, 0) if self.image is None else self.image
+
+    @staticmethod
+    def chosen(fields: Any) -> "Fields":
+        if isinstance(fields, str):
+            return Fields([_choice(fields)], bare=True)
+        if isinstance(fields, Mapping) and fields:
+            return Fields([_choice(each) for each in fields.values()], list(fields))
+        if isinstance(fields, Sequence) and fields:
+            return Fields([_choice(each) for each in fields])
+        raise ConfigError(
+            f"fields={fields!r:.80} names no members; pass extensions, as in ('jpg;png', 'cls') or "
+            "{'image': 'jpg', 'caption': 'txt'}."
+        )
+
+    @staticmethod
+    def usual_for(shard: Summary) -> "Fields":
+        if "cls" in shard.extensions and any(extension in _IMAGES for extension in shard.extensions):
+            return Fields([Choice.of(*_IMAGES), Choice.of("cls")])
+        names = [KEY, *shard.first_extensions]
+        return Fields([Choice.of(name) for name in names], names)
+
+    def pack(self, values: list[Any]) -> Any:
+        if self.names is not None:
+            return dict(zip(self.names, values, strict=True))
+        return values[0] if self.bare else tuple(values)
+
+
+def decode(extension: str, file: InMemory) -> Any:
+    """Any member but the sample's main image."""
+    data, kind = bytes(file.data), kind_of(extension)
+    if kind == "gz":
+        return decode(extension[:-2].rstrip("."), InMemory(file.name, gzip.decompress(data)))
+    if kind in WHOLE_NUMBERS:
+        if abs(value := int(data)) >= 2**63:
+            raise ValueError("the number does not fit in 64 bits")
+        return value
+    if kind in ("txt", "text", "transcript"):
+        return data.decode()
+    if kind in ("json", "jsn"):
+        return json.loads(data)
+    if kind == "npy":
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    return np.array(open_image(file)) if kind in _IMAGES else data
+
+
+def _choice(text: Any) -> Choice:
+    extensions = [each.strip().lstrip(".").lower() for each in text.split(";")] if isinstance(text, str) else [""]
+    if not all(extensions) or any(mark in each for each in extensions for mark in " ,/"):
+        raise ConfigError(
+            f"{text!r:.80} in fields= is not an extension; write one, such as 'jpg', or alternatives, such as "
+            "'jpg;png', and pass several fields as a tuple."
+        )
+    if len({kind_of(each) in _IMAGES for each in extensions}) > 1:
+        raise ConfigError(f"{text!r} in fields= is an image in some samples only; give only images as alternatives.")
+    return Choice.of(*extensions)

@@ -1,0 +1,101 @@
+"""The index that is built on first use, in the cache directory."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from feedline.image.seek_packs import remove
+from feedline.sources.protocol import digest
+from feedline.sources.tars.format import Summary, Unreadable, pack_manifest, unpack_manifest
+from feedline.sources.tars.index import Index, index_folder, writable
+from feedline.sources.tars.parallel import as_finished, locked
+from feedline.sources.tars.scanning import PointsOf, scan
+from feedline.storage import Object, Storage, StorageError
+
+Finished = Iterator[tuple[int, Summary]]
+Track = Callable[[Finished], Finished]  # passes the shards on as they are finished, and may show them
+
+
+class OwnIndex(Index):
+    """Each shard has its pages and a summary, which all patterns share; each list of shards has a manifest."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        shards: Sequence[Object],
+        track: Track = iter,
+        points_of: PointsOf | None = None,
+        again: bool = False,
+    ) -> None:
+        """With `again`, every shard is scanned, whatever is known of it."""
+        super().__init__(storage, shards)
+        self.folder = index_folder()
+        # Files are named by the place alone, so that a new version's index replaces the old one's.
+        self._places = [dataclasses.replace(shard, size=0, version="").key for shard in shards]
+        self._again = again
+        known = None if again else self._load(self._manifest_path(), shards)
+        if known is None:
+            self.folder = writable(self.folder)
+            found = dict(track(self._summarise(points_of)))
+            known = [found[shard] for shard in range(len(shards))]
+            storage.put(self._manifest_path(), pack_manifest(known))
+        self.summaries = known
+
+    def outdated(self, shard: int) -> str:
+        remove(self._path(shard, "shard"))
+        remove(self._manifest_path())
+        return "open the dataset again, which indexes the shard anew."
+
+    def describe(self) -> str:
+        return f"in {self.folder}"
+
+    def _summarise(self, points_of: PointsOf | None) -> Finished:
+        """First the shards that no other rank is at, so that ranks share out the work; then it waits for the others."""
+        left = list(range(len(self.shards)))
+        for wait in False, True:
+            turn, left = left, []
+            for shard, summary in as_finished(partial(self._summary, points_of, wait), turn):
+                if summary is None:
+                    left.append(shard)
+                else:
+                    yield shard, summary
+
+    def _summary(self, points_of: PointsOf | None, wait: bool, shard: int, stop: threading.Event) -> Summary | None:
+        def stored() -> list[Summary] | None:
+            return None if self._again else self._load(self._path(shard, "shard"), [self.shards[shard]])
+
+        if known := stored():
+            return known[0]
+        with locked(self._path(shard, "lock"), wait) as is_ours:
+            if not is_ours:
+                return None
+            return known[0] if (known := stored()) else self._scan(shard, points_of, stop)
+
+    def _scan(self, shard: int, points_of: PointsOf | None = None, stop: threading.Event | None = None) -> Summary:
+        summary, pages, _ = scan(self.storage, self.shards[shard], points_of, stop)
+        self.storage.put(self._pages_path(shard), pages)
+        self.storage.put(self._path(shard, "shard"), pack_manifest([summary]))
+        return summary
+
+    def _restore(self, shard: int) -> None:
+        self._scan(shard)
+
+    def _load(self, path: str, shards: Sequence[Object]) -> list[Summary] | None:
+        """None unless they are there, sound, and of just these versions."""
+        with contextlib.suppress(StorageError, Unreadable):
+            summaries = unpack_manifest(self.storage.get(path) or b"")
+            if [each.scanned for each in summaries] == [each.key for each in shards]:
+                return summaries
+        return None
+
+    def _manifest_path(self) -> str:
+        return os.path.join(self.folder, f"{digest(''.join(self._places))}.manifest")
+
+    def _pages_path(self, shard: int) -> str:
+        return self._path(shard, "pages")
+
+    def _path(self, shard: int, ending: str) -> str:
+        return os.path.join(self.folder, f"{self._places[shard]}.{ending}")

@@ -1,0 +1,142 @@
+"""The loader's views of a `Tars`."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.errors import SampleError
+from feedline.image.reference import InMemory
+from feedline.image.renderer import Files
+from feedline.image.seek_store import SeekStore
+from feedline.permutation import Indices
+from feedline.sources.encoded import EncodedImageReader
+from feedline.sources.protocol import Field, Layout, Reader, Run
+from feedline.sources.tars.fields import Fields
+from feedline.sources.tars.format import NO_VALUE
+from feedline.sources.tars.index import common_folder
+from feedline.sources.tars.samples import Place, Samples, value_of
+from feedline.storage import Object, Spans
+
+
+def seek_store_of(shards: Sequence[Object]) -> SeekStore:
+    return SeekStore.of(f"tars:{common_folder(shards)}")
+
+
+class TarReader(Reader):
+    """Reads through the dataset's `__getitem__`, and says where the samples lie."""
+
+    _samples: Samples
+    _fields: Fields
+
+    def __init__(self, dataset: Any, samples: Samples, fields: Fields) -> None:
+        super().__init__(dataset)
+        self._attach(samples, fields)
+
+    def _attach(self, samples: Samples, fields: Fields) -> None:
+        self._samples, self._fields = samples, fields
+        self.is_remote = samples.index.has_remote_points or any(shard.is_remote for shard in samples.shards)
+
+    def spans(self, indices: Indices) -> list[Spans]:
+        samples, image = self._samples, self._fields.image
+        samples.index.prepare(samples.shards_of(indices))
+        numbers: dict[Object, int] = {}
+        found = []
+        for row, index in enumerate(indices.tolist()):
+            with contextlib.suppress(SampleError):  # raised when its turn comes
+                place = samples.place(index, self._fields.choices)
+                wanted = [(samples.shards[place.shard], place.start, place.stop)]
+                if image is not None and (points := samples.points_file(place.shard, member := place.members[image])):
+                    wanted.append((points, member.value, member.value + member.point_bytes))
+                for source, start, stop in wanted:
+                    if source.is_remote:
+                        found.append((row, numbers.setdefault(source, len(numbers)), start, stop))
+        return [Spans(samples.index.storage, list(numbers), *np.array(found, np.int64).reshape(-1, 4).T)]
+
+    def name(self, index: int) -> str:
+        return f"sample {index} ({self._samples.describe(index)})"
+
+    def fingerprint(self) -> str:
+        return self._samples.fingerprint
+
+    def explain(self) -> list[str]:
+        return [self._about_shards(), "Not native: the samples have no image, so they are decoded by Python code."]
+
+    def _about_shards(self) -> str:
+        return f"Shards: {len(self._samples.shards):,}; their index is {self._samples.index.describe()}."
+
+
+class TarImageReader(EncodedImageReader, TarReader):
+    """An image followed by whole numbers goes straight into the batch. Beside anything else, it is rendered alone."""
+
+    def __init__(self, dataset: Any, samples: Samples, fields: Fields, dtype: torch.dtype | None) -> None:
+        assert fields.image is not None
+        super().__init__(dataset, 3, dtype)
+        self._attach(samples, fields)
+        self._image_field = fields.image
+        self.store = seek_store_of(samples.shards)
+        rest = fields.choices[1:]
+        self._is_flat = fields.names is None and fields.image == 0 and all(choice.is_number for choice in rest)
+        if self.layout is not None:
+            columns = (self.layout.fields[0], *(Field((), torch.int64) for _ in rest))
+            self.layout = Layout(columns, fields.bare) if self._is_flat else None
+
+    def sample(self, index: int, key: int) -> Any:
+        place = self._samples.place(index, self._fields.choices)
+        values = []
+        for field, parts in enumerate(zip(self._fields.choices, place.members, self._samples.read(place), strict=True)):
+            if field == self._image_field:
+                image = self._image(index, key, self._samples.with_points(place, field, parts[2]))
+                values.append(self._finish(image, 0)[0])
+            else:
+                values.append(value_of(*parts))
+        return self._fields.pack(values)
+
+    def fill(self, run: Run) -> None:
+        watch, choices, indices = run.watch, self._fields.choices, run.indices.tolist()
+        places: dict[int, Place] = {}
+        for index in indices:
+            watch.current = functools.partial(self.name, index)
+            places[index] = self._samples.place(index, choices)
+        for field in range(1, len(choices)):
+            run.columns[field][run.rows] = [self._number(places[index], field) for index in indices]
+
+        def read(wanted: Indices) -> tuple[Files, Indices]:
+            files = []
+            for index in wanted.tolist():
+                watch.current = functools.partial(self.name, index)
+                files.append(self._image_at(places[index]))
+            return files, np.arange(len(files), dtype=np.int64)
+
+        self._fill_images(run, read)
+
+    def signature(self) -> Any:
+        return super().signature(), id(self._samples), id(self._fields), id(self.store)
+
+    def explain(self) -> list[str]:
+        lines = [self._about_shards(), *super().explain()]
+        if not self._is_flat:
+            lines.append("Not native: collating, since the fields are not a tuple of an image and then whole numbers.")
+        return lines
+
+    def _number(self, place: Place, field: int) -> int:
+        """From the index, whose copy is checked against the shard when the image is read."""
+        member = place.members[field]
+        if member.value != NO_VALUE:
+            return member.value
+        return int(value_of(self._fields.choices[field], member, self._samples.read(place)[field]))
+
+    def _image_at(self, place: Place) -> InMemory:
+        return self._samples.with_points(place, self._image_field, self._samples.read(place)[self._image_field])
+
+    def _file(self, index: int) -> InMemory:
+        return self._image_at(self._samples.place(index, self._fields.choices))
+
+    def _file_name(self, index: int) -> object:
+        return f"sample {self._samples.describe(index)}"
+
+    def _contents(self) -> Any:
+        return self._samples.fingerprint, self._fields.choices[self._image_field]

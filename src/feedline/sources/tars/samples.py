@@ -1,0 +1,172 @@
+"""Finds a sample's members through the index, reads them, and checks that they are still what was indexed."""
+
+import bisect
+import contextlib
+import io
+import itertools
+import tarfile
+import zlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from feedline.errors import SampleError
+from feedline.image.reference import InMemory
+from feedline.image.renderer import blaming
+from feedline.permutation import Indices
+from feedline.sources.protocol import digest
+from feedline.sources.tars import names
+from feedline.sources.tars.fields import URL, Choice, decode
+from feedline.sources.tars.format import CHECKED_BYTES, PAGE_SAMPLES, Member, folded, members_in, word_sum
+from feedline.sources.tars.headers import BLOCK, END, Malformed, padded, read_header
+from feedline.sources.tars.index import Index
+from feedline.storage import Object, StorageError
+
+_LARGEST_SPARSE = 1 << 32
+
+
+class Place(NamedTuple):
+    """Where the chosen members of one sample lie."""
+
+    shard: int
+    members: list[Member]  # one for each choice
+    start: int
+    stop: int
+    is_last: bool  # of its shard; the span then ends with the end marker, which appending would have overwritten
+
+
+class Label(NamedTuple):
+    """Names a member. Its headers are parsed only if someone asks."""
+
+    shard: Object
+    headers: bytes | memoryview
+
+    @property
+    def name(self) -> str:
+        with contextlib.suppress(Malformed, IndexError):
+            if header := read_header(io.BytesIO(self.headers).read):
+                return header.name
+        return "?"
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.shard.url}"
+
+
+class Samples:
+    def __init__(self, index: Index) -> None:
+        self.index, self.shards = index, index.shards
+        self._starts = [0, *itertools.accumulate(summary.samples for summary in index.summaries)]
+        # A copy, or a file whose version has changed, is checked in full.
+        self._is_original = [
+            bool(shard.version) and shard.key == summary.scanned
+            for shard, summary in zip(index.shards, index.summaries, strict=True)
+        ]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return "tars:" + digest("".join(summary.contents for summary in self.index.summaries))
+
+    def locate(self, sample: int) -> tuple[int, int]:
+        """The shard, and the sample's number within it."""
+        shard = bisect.bisect_right(self._starts, sample) - 1
+        return shard, sample - self._starts[shard]
+
+    def shards_of(self, samples: Indices) -> list[int]:
+        return sorted({self.locate(sample)[0] for sample in samples.tolist()})
+
+    def describe(self, sample: int) -> str:
+        """Without reading anything: the storage may be what has stalled."""
+        shard, number = self.locate(sample)
+        return f"number {number} in {self.shards[shard].url}"
+
+    def place(self, sample: int, choices: Sequence[Choice]) -> Place:
+        shard, number = self.locate(sample)
+        present = members_in(self.index.page(shard, number // PAGE_SAMPLES), number % PAGE_SAMPLES)
+        by_code = {member.code: member for member in present}
+        members = []
+        for choice in choices:
+            for code in choice.codes:
+                if code in by_code:
+                    members.append(by_code[code])
+                    break
+            else:
+                if choice.codes:
+                    raise self._lacking(shard, present, choice)
+        if len(members) != len(choices):  # any member that is read anyway has the key
+            stored, anyone = iter(members), (members or present)[0]
+            members = [next(stored) if choice.codes else anyone for choice in choices]
+        summary, last = self.index.summaries[shard], max(members)
+        is_last = number == summary.samples - 1
+        stop = summary.end + BLOCK if is_last else last.start + last.header_bytes + padded(last.size)
+        return Place(shard, members, min(members).start, stop, is_last)
+
+    def read(self, place: Place) -> list[InMemory]:
+        shard = self.shards[place.shard]
+        span = memoryview(self.index.storage.read(shard, place.start, place.stop))
+        if place.is_last and span[-BLOCK:] != END:
+            raise self._changed(place.shard, "members were added at its end")
+        files = []
+        for member in place.members:
+            start = member.start - place.start
+            data = start + member.header_bytes
+            stop = data + padded(member.size)
+            split = min(stop, data + CHECKED_BYTES)
+            label = Label(shard, span[start:data])
+            if zlib.crc32(span[start:split]) != member.checksum or not (
+                self._is_original[place.shard] or folded(word_sum(span[split:stop])) == member.rest_sum
+            ):
+                raise self._changed(place.shard, f"the member at byte {member.start:,}, now {label.name!r}, differs")
+            contents = _expanded(label, span[start:stop]) if member.is_sparse else span[data : data + member.size]
+            files.append(InMemory(label, contents))
+        return files
+
+    def with_points(self, place: Place, field: int, image: InMemory) -> InMemory:
+        member = place.members[field]
+        if member.point_bytes and (file := self.points_file(place.shard, member)):
+            with contextlib.suppress(StorageError):  # without them, decoding is only slower
+                image.seek_entry = self.index.storage.read(file, member.value, member.value + member.point_bytes)
+        return image
+
+    def points_file(self, shard: int, member: Member) -> Object | None:
+        file = self.index.points(shard) if member.point_bytes else None
+        return file if file and file.size >= member.value + member.point_bytes else None
+
+    def _lacking(self, shard: int, present: list[Member], choice: Choice) -> Exception:
+        source, found = self.shards[shard], []
+        for member in present:
+            start = member.start + member.header_bytes
+            beginning = self.index.storage.read(source, member.start, start + min(padded(member.size), CHECKED_BYTES))
+            if zlib.crc32(beginning) != member.checksum:
+                return self._changed(shard, f"the member at byte {member.start:,} differs")
+            found.append(Label(source, beginning).name)
+        hint = "--sort=name --dereference --hard-dereference" if self.index.summaries[shard].links else "--sort=name"
+        return SampleError(
+            f"The sample with {', '.join(found)} in {source.url} has no {choice} member; pass fields= to read other "
+            f"members, or write the shard with each sample's files side by side (tar {hint})."
+        )
+
+    def _changed(self, shard: int, how: str) -> StorageError:
+        url = self.shards[shard].url
+        return StorageError(f"{url} has changed since it was indexed: {how}; {self.index.outdated(shard)}")
+
+
+def value_of(choice: Choice, member: Member, file: InMemory) -> Any:
+    """Any field but the sample's main image."""
+    assert isinstance(file.name, Label)
+    if not choice.codes:
+        return file.name.shard.url if choice.extensions == (URL,) else (names.split(file.name.name) or "?")[0]
+    with blaming(file):
+        return decode(choice.extensions[choice.codes.index(member.code)], file)
+
+
+def _expanded(label: Label, stored: memoryview) -> bytes:
+    """A sparse member's contents, with the zeros that were left out."""
+    with blaming(label), tarfile.open(fileobj=io.BytesIO(stored), mode="r:") as archive:
+        member = archive.next()
+        file = archive.extractfile(member) if member and member.size <= _LARGEST_SPARSE else None
+        if file is None:
+            raise ValueError("it is a sparse file of over 4 GB")
+        return file.read()

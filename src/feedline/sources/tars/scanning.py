@@ -1,0 +1,181 @@
+"""Reads a shard from start to end, checking it and noting where its samples are."""
+
+import hashlib
+import shlex
+import struct
+import threading
+import zlib
+from array import array
+from collections.abc import Callable
+from typing import BinaryIO, NamedTuple
+
+from feedline.errors import ConfigError
+from feedline.sources.tars import names
+from feedline.sources.tars.format import CHECKED_BYTES, NO_VALUE, Member, Summary, folded, pack_pages, word_sum
+from feedline.sources.tars.headers import BLOCK, END, Header, Malformed, is_header, padded, read_header
+from feedline.storage import Object, Storage
+
+PointsOf = Callable[[bytes], bytes]  # given a JPEG; what it returns is kept as that member's seek points
+
+_PIECE_BYTES = 1 << 22
+LARGEST_JPEG = 1 << 28
+_MOST_EXTENSIONS = 32
+_DECOMPRESSORS = {
+    b"\x1f\x8b": "gzip",
+    b"BZh": "bzip2",
+    b"\xfd7zXZ\0": "xz",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\x04\x22\x4d\x18": "lz4",
+}
+
+
+class Scanned(NamedTuple):
+    summary: Summary
+    pages: bytes
+    points: bytes
+
+
+class Stopped(Exception):
+    """Nobody waits for the scan any more."""
+
+
+def scan(
+    storage: Storage, shard: Object, points_of: PointsOf | None = None, stop: threading.Event | None = None
+) -> Scanned:
+    with storage.open(shard) as file:
+        _refuse_compressed(shard, file.read(BLOCK))
+        file.seek(0)
+        scanner = _Scanner(file, shard, points_of, stop or threading.Event())
+        try:
+            return scanner.run()
+        except Malformed as problem:
+            raise ConfigError(
+                f"{shard.url} is not a sound tar: {problem} ({scanner.whereabouts()}); write or copy it again."
+            ) from None
+
+
+def _refuse_compressed(shard: Object, start: bytes) -> None:
+    if len(start) == BLOCK and is_header(start):
+        return
+    for magic, program in _DECOMPRESSORS.items():
+        if start.startswith(magic):
+            name = shard.url.rpartition("/")[2] if shard.is_remote else shard.url
+            stem = name.rpartition(".tar.")[0] or name.rpartition(".tgz")[0] or f"{name.removesuffix('.tar')}-plain"
+            raise ConfigError(
+                f"{shard.url} is compressed, so its samples cannot be read one at a time; make a plain tar of it with: "
+                f"{program} -dc < {shlex.quote(name)} > {shlex.quote(stem + '.tar')}"
+            )
+
+
+class _Scanner:
+    def __init__(self, file: BinaryIO, shard: Object, points_of: PointsOf | None, stop: threading.Event) -> None:
+        self._file, self._shard, self._points_of, self._stop = file, shard, points_of, stop
+        self._place = self._start = 0
+        self._name: str | None = None
+        self._is_inside = False
+        self._points = bytearray()
+        self._contents = hashlib.blake2b(digest_size=16)
+
+    def run(self) -> Scanned:
+        members, bounds, key, links = bytearray(), array("q", [0]), None, 0
+        own: list[str] = []
+        first, extensions = own, dict[str, None]()
+        while header := self._next_header():
+            if (parts := names.split(header.name)) is None or not header.is_file:
+                links += parts is not None and header.is_link
+                self._sum(padded(header.size))
+                continue
+            if parts[0] != key:
+                own = own if key is None else []
+                key = parts[0]
+                bounds.append(bounds[-1])
+            if parts[1] in own:
+                raise Malformed(f"sample {key!r} has two .{parts[1]} members")
+            own.append(parts[1])
+            if len(extensions) < _MOST_EXTENSIONS:
+                extensions[parts[1]] = None
+            members += self._member(header, parts[1]).pack()
+            bounds[-1] += 1
+        end = self._place - BLOCK
+        self._refuse_later_members()
+        pages, page_bytes, table = pack_pages(members, bounds)
+        summary = Summary(
+            name=self._shard.url,
+            size=self._shard.size,
+            samples=len(bounds) - 1,
+            end=end,
+            scanned=self._shard.key,
+            contents=self._contents.hexdigest(),
+            table=table,
+            page_bytes=page_bytes,
+            has_points=bool(self._points),
+            links=links,
+            first_extensions=first,
+            extensions=list(extensions),
+        )
+        return Scanned(summary, pages, bytes(self._points))
+
+    def whereabouts(self) -> str:
+        member = "before any member" if self._name is None else f"{'in' if self._is_inside else 'after'} member"
+        return f"at byte {self._start:,}, {member}" + ("" if self._name is None else f" {self._name!r}")
+
+    def _next_header(self) -> Header | None:
+        self._start, self._is_inside = self._place, False
+        if header := read_header(self._read):
+            self._name, self._is_inside = header.name, True
+        return header
+
+    def _member(self, header: Header, extension: str) -> Member:
+        stored = padded(header.size)
+        beginning = self._read(min(stored, CHECKED_BYTES))
+        value, points = NO_VALUE, b""
+        is_jpeg = beginning.startswith(b"\xff\xd8") and header.size <= LARGEST_JPEG and not header.is_sparse
+        if names.kind_of(extension) in names.WHOLE_NUMBERS:
+            value = _whole_number(beginning[: header.size]) if stored == BLOCK and not header.is_sparse else NO_VALUE
+            rest_sum = self._sum(stored - len(beginning))
+        elif self._points_of and is_jpeg:
+            rest = self._read(stored - len(beginning))
+            rest_sum = folded(word_sum(rest))
+            if points := self._points_of((beginning + rest)[: header.size]):
+                value = len(self._points)
+                self._points += points
+        else:
+            rest_sum = self._sum(stored - len(beginning))
+        self._contents.update(header.name.encode(errors="surrogateescape") + b"\0")
+        self._contents.update(struct.pack("<QII", header.size, zlib.crc32(beginning), rest_sum))
+        checksum = zlib.crc32(beginning, zlib.crc32(header.raw))
+        where = self._start, header.size, value, len(header.raw)
+        return Member(*where, names.code_of(extension), checksum, rest_sum, len(points), header.is_sparse)
+
+    def _sum(self, count: int) -> int:
+        self._check_room(count)
+        pieces = (self._read(min(count - done, _PIECE_BYTES)) for done in range(0, count, _PIECE_BYTES))
+        return folded(sum(map(word_sum, pieces)))
+
+    def _refuse_later_members(self) -> None:
+        """Zeros in mid-file look like the end, and every sample after them would be lost without a word."""
+        while self._shard.size - self._place >= BLOCK:
+            if (block := self._read(BLOCK)) != END and is_header(block):
+                raise Malformed("more members follow an end marker, as after `cat` or damage; join tars with `tar -A`")
+
+    def _read(self, count: int) -> bytes:
+        if self._stop.is_set():
+            raise Stopped
+        self._check_room(count)
+        data = self._file.read(count)
+        if len(data) != count:
+            raise Malformed("it shrank while it was read")
+        self._place += count
+        return data
+
+    def _check_room(self, count: int) -> None:
+        if count > self._shard.size - self._place:
+            raise Malformed(f"it is cut short, at {self._shard.size:,} bytes")
+
+
+def _whole_number(text: bytes) -> int:
+    try:
+        value = int(text)
+    except ValueError:
+        return NO_VALUE
+    return value if abs(value) < 2**63 else NO_VALUE
