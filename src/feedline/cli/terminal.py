@@ -1,5 +1,7 @@
 """What commands print with: styles and progress bars on a terminal, plain lines in a pipe or a log."""
 
+import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -8,6 +10,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 _Item = TypeVar("_Item")
+
+# Control characters, and those that break a line or reverse its direction.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 # No markup: file names may hold square brackets.
 _output = Console(markup=False, highlight=False, emoji=False)
@@ -19,7 +24,13 @@ def say(text: str, style: str | None = None) -> None:
 
 
 def heading(text: str) -> None:
-    say(f"\n{text}", "bold")
+    say("")
+    say(text, "bold")
+
+
+def emit(report: object) -> None:
+    """One line of JSON, in ASCII."""
+    print(json.dumps(report), flush=True)
 
 
 def complain(kind: str, problem: object) -> None:
@@ -45,5 +56,6 @@ def track(items: Iterable[_Item], label: str, total: int) -> Iterator[_Item]:
 
 
 def _printable(text: str, console: Console) -> str:
-    """A file name need not be valid in the terminal's encoding."""
+    """A file name may hold escape sequences, and need not be valid in the terminal's encoding."""
+    text = _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
     return text.encode(console.encoding, "backslashreplace").decode(console.encoding)

@@ -1,0 +1,63 @@
+"""What a check notes of an image file: its real format, its size, and which decoder takes it."""
+
+import functools
+import os
+import stat
+
+from PIL import Image
+
+from feedline.cli.check.findings import Findings
+from feedline.errors import SampleError
+from feedline.image import recipe
+from feedline.image.reference import File, open_image
+from feedline.image.renderer import Renderer
+from feedline.sources.encoded import EncodedImageReader
+from feedline.sources.image_files import ImageFileReader
+from feedline.sources.protocol import Reader
+
+_SAME_FORMAT = {"MPO": "JPEG"}  # a camera's JPEG with further pictures after it
+
+
+def name_of(reader: Reader, index: int) -> str | None:
+    """None if the sample is not known to be a file."""
+    return str(reader._file_name(index)) if isinstance(reader, EncodedImageReader) else None
+
+
+def refuse_special(reader: Reader, index: int) -> None:
+    """Reading a pipe or a device might never end."""
+    if isinstance(reader, ImageFileReader) and os.path.exists(path := str(reader._file_name(index))):
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise SampleError("not a regular file")
+
+
+def note_file(reader: Reader, index: int, findings: Findings) -> None:
+    """For a sample that has just been read."""
+    if not isinstance(reader, EncodedImageReader):
+        return
+    file, name = reader._file(index), str(reader._file_name(index))
+    with open_image(file) as image:
+        found = _SAME_FORMAT.get(str(image.format), str(image.format))
+        findings.formats[f"progressive {found}" if image.info.get("progressive") else found] += 1
+        findings.modes[image.mode] += 1
+        findings.widths[image.width] += 1
+        findings.heights[image.height] += 1
+    findings.stored_bytes += os.path.getsize(file) if isinstance(file, str) else len(file.data)
+    findings.native += _is_decoded_natively(reader, file)
+    ending = os.path.splitext(name)[1].lower()
+    if _formats_by_ending().get(ending, found) != found:
+        findings.note(f"end in {ending} but are {found}", name)
+
+
+def _is_decoded_natively(reader: EncodedImageReader, file: File) -> bool:
+    """Offers the file to the decoder, which checks all of it however little is asked for."""
+    renderer = Renderer((recipe.CenterCrop(1, 1),), None, reader.store)
+    if renderer._pipeline is None or not reader._translation.known:
+        return False
+    if isinstance(file, str):
+        return renderer._pipeline.file(os.fsencode(file), 0, *renderer._decode_options()) is not None
+    return renderer._pipeline.one_in_memory(file, 0, *renderer._decode_options()) is not None
+
+
+@functools.cache
+def _formats_by_ending() -> dict[str, str]:
+    return {ending: _SAME_FORMAT.get(name, name) for ending, name in Image.registered_extensions().items()}

@@ -1,0 +1,117 @@
+"""Turns a command's PATH into a loader."""
+
+import os
+import sys
+import warnings
+from typing import Any
+
+import feedline
+from feedline.errors import ConfigError, FeedlineError, FeedlineWarning
+from feedline.image.recognize import Transform
+from feedline.loader import Loader
+from feedline.sources.growing import GrowingSource
+from feedline.storage.objects import is_url, shown
+from feedline.topology import Topology
+
+PATIENCE_SECONDS = 60.0  # for a batch, where the config sets no timeout
+
+_CONFIG_ENDINGS = (".yaml", ".yml", ".json", ".toml")
+_SHARD_ENDINGS = (".tar", ".tar.gz", ".tgz")
+
+
+def is_config(path: str) -> bool:
+    return path.lower().endswith(_CONFIG_ENDINGS) and not is_url(path) and not os.path.isdir(os.path.expanduser(path))
+
+
+def open_loader(
+    path: str, section: str | None, labels: str | None, transform: Transform, **options: Any
+) -> Loader[Any]:
+    """The config's loader; or one of the data at `path`, with `transform` for its photos and these `options`."""
+    path = os.path.expanduser(path)
+    if labels is not None and not os.path.isdir(path):
+        raise ConfigError(f"--labels is for a folder of images, and {shown(path)!r} is not a folder; leave it out.")
+    if is_config(path):
+        return _configured(path, section)
+    if section is not None:
+        raise ConfigError(
+            f"--section is for a config, and {shown(path)!r} ends in none of {' '.join(_CONFIG_ENDINGS)}; leave it out."
+        )
+    return Loader(_source(path, labels, transform), topology=Topology(), **options)
+
+
+def _source(path: str, labels: str | None, transform: Transform) -> Any:
+    if labels is not None:
+        return feedline.ImageFolder(path, transform, labels=labels)
+    if os.path.isdir(path):
+        return _in_folder(path, transform)
+    if is_url(path) or path.lower().endswith(_SHARD_ENDINGS) or (set(path) & set("*?[{") and not os.path.exists(path)):
+        return feedline.Tars(path, transform)
+    problem = f"{path!r} is not a folder, a shard or a config" if os.path.exists(path) else f"There is no {path!r}"
+    raise ConfigError(f"{problem}; name a folder, .tar files, or a config that ends in {' '.join(_CONFIG_ENDINGS)}.")
+
+
+def _in_folder(path: str, transform: Transform) -> Any:
+    if (mnist := _mnist_in(path)) is not None:
+        return mnist
+    has_shards = has_files = False
+    try:
+        with os.scandir(path) as entries:
+            for entry in entries:
+                if entry.name.startswith(".") or entry.name in ("__MACOSX", "lost+found"):
+                    continue
+                if os.path.isdir(entry.path):
+                    return feedline.ImageFolder(path, transform)
+                has_files, has_shards = True, has_shards or entry.name.endswith(".tar")
+    except OSError as error:
+        raise ConfigError(f"Cannot list {path!r}: {error.strerror}; name a folder that you may read.") from None
+    if has_shards:
+        return feedline.Tars(path, transform)
+    if has_files:
+        raise ConfigError(
+            f"{path!r} has files but no class folders; name the folder above it, or add --labels FILE, a CSV of each "
+            "image's name and class."
+        )
+    raise ConfigError(f"{path!r} is empty; name a folder of class folders, or of shards.")
+
+
+def _mnist_in(path: str) -> Any:
+    """The training split, which only the labels themselves tell from Fashion-MNIST's in a plain folder."""
+    from torchvision.transforms import ToTensor
+
+    name = "train-images-idx3-ubyte"
+    for kind in feedline.FashionMNIST, feedline.MNIST:
+        if _has(os.path.join(path, kind.__name__, "raw", name)):
+            return kind(path, transform=ToTensor())
+    if not _has(os.path.join(path, name)):
+        return None
+    with warnings.catch_warnings(record=True) as objections:
+        warnings.simplefilter("always", FeedlineWarning)
+        digits = feedline.MNIST(path, transform=ToTensor())
+    is_fashion = any(issubclass(each.category, FeedlineWarning) for each in objections)
+    return feedline.FashionMNIST(path, transform=ToTensor()) if is_fashion else digits
+
+
+def _has(idx_file: str) -> bool:
+    return os.path.isfile(idx_file) or os.path.isfile(idx_file + ".gz")
+
+
+def _configured(path: str, section: str | None) -> Loader[Any]:
+    # A training script would find its own modules beside it.
+    sys.path += [each for each in (os.getcwd(), os.path.dirname(os.path.abspath(path))) if each not in sys.path]
+    try:
+        built = feedline.from_config(path, section)
+        if hasattr(built, "train_dataloader"):
+            built.prepare_data()
+            built.setup("fit")
+            built = built.train_dataloader()
+    except FeedlineError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"Building {path!r} raised {type(error).__name__}: {error}") from error
+    if not isinstance(built, Loader):
+        raise ConfigError(f"{path!r} builds a {type(built).__name__}; name a config, or a section, that is a loader's.")
+    if isinstance(built.dataset, GrowingSource):
+        raise ConfigError(f"{path!r} reads a stream, which has no fixed contents; see it with `feedline stream URL`.")
+    # This machine need not be the one that trains.
+    built._device, built.pin_memory, built._split_stages = None, False, False
+    return built

@@ -1,0 +1,70 @@
+"""Looks through mixtures, caches and subsets to the datasets that hold the samples."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch.utils.data import ConcatDataset, Subset
+
+from feedline.sources.adopt import _reads_as
+from feedline.sources.cached import Cached
+from feedline.sources.combine import _Combined
+from feedline.sources.drawn import DrawnSource, is_drawn
+from feedline.sources.protocol import Reader
+
+
+def parts_of(dataset: Any) -> list[Any]:
+    """Datasets that together hold every sample that any epoch could draw."""
+    if is_drawn(dataset):
+        return parts_of(dataset._pool())
+    if _reads_as(dataset, Cached):
+        return parts_of(dataset._source)
+    if _reads_as(dataset, ConcatDataset):
+        return [part for each in dataset.datasets for part in parts_of(each)]
+    return [dataset]
+
+
+def holders_of(dataset: Any) -> Iterator[Any]:
+    """The innermost datasets, of which `dataset` may use only some samples."""
+    if isinstance(dataset, DrawnSource):
+        yield from holders_of(dataset._pool())
+    elif isinstance(dataset, Cached | Subset):
+        yield from holders_of(dataset._source if isinstance(dataset, Cached) else dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        for each in dataset.datasets:
+            yield from holders_of(each)
+    else:
+        yield dataset
+
+
+def locate(reader: Reader, index: int) -> tuple[Reader, int]:
+    """The reader that really reads this sample, and the sample's index there."""
+    while isinstance(reader, _Combined):
+        reader, index = reader._locate(index)
+    return reader, index
+
+
+def class_names(dataset: Any) -> dict[int, str]:
+    """By the labels that samples come with; none if a `target_transform` changes those."""
+    if getattr(dataset, "target_transform", None) is not None:
+        return {}
+    labels, names = getattr(dataset, "class_to_idx", None), getattr(dataset, "classes", None)
+    if isinstance(labels, Mapping):
+        merged: dict[int, list[str]] = {}
+        for name, label in labels.items():
+            merged.setdefault(label, []).append(str(name))
+        return {label: "+".join(its_names) for label, its_names in merged.items()}
+    return dict(enumerate(map(str, names))) if isinstance(names, Sequence) and not isinstance(names, str) else {}
+
+
+def fields_of(value: Any) -> list[Any]:
+    """The items of a sample or a batch, whether it is a tuple, a dict or a single array."""
+    if isinstance(value, Mapping):
+        return list(value.values())
+    return list(value) if isinstance(value, tuple | list) else [value]
+
+
+def label_field(value: Any) -> Any:
+    """Of a sample or a batch; None if there is none."""
+    if isinstance(value, Mapping):
+        return next((value[key] for key in ("label", "labels", "target", "targets", "cls", "y") if key in value), None)
+    return value[1] if isinstance(value, tuple | list) and len(value) > 1 else None
