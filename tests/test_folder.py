@@ -58,7 +58,7 @@ def test_classes_keep_labels_in_a_split_that_lacks_one(tmp_path):
     touch(tmp_path, "b/1.jpg", "c/1.jpg")
     assert ImageFolder(tmp_path, classes=["a", "b", "c"]).targets == [1, 2]
     assert ImageFolder(tmp_path, classes={"b": 7, "c": 3}).targets == [7, 3]
-    with pytest.raises(feedline.ConfigError, match="classes= lacks: c"):
+    with pytest.raises(feedline.ConfigError, match="classes= lacks: 'c'"):
         ImageFolder(tmp_path, classes=["a", "b"])
 
 
@@ -126,7 +126,7 @@ def test_a_state_survives_a_move_but_not_a_change_of_the_data(folder, tmp_path):
     state = Loader(ImageFolder(folder), 4).state_dict()
     moved = shutil.copytree(folder, tmp_path / "moved")
     Loader(ImageFolder(moved), 4).load_state_dict(state)
-    (moved / "003/image.jpg").rename(moved / "004/other.jpg")
+    (moved / "003/image.jpg").rename(moved / "003/other.jpg")
     with pytest.raises(feedline.StateError, match="source was 'files:"):
         Loader(ImageFolder(moved), 4).load_state_dict(state)
 

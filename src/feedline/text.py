@@ -24,5 +24,10 @@ def decode(data: bytes, errors: str = "strict") -> str:
     try:
         text = data.decode(encoding, errors)
     except UnicodeDecodeError as error:
-        raise NotText(encoding, data.count(b"\n", 0, error.start) + 1) from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+        before = _with_plain_endings(data[: error.start].decode(encoding, "replace"))
+        raise NotText(encoding, before.count("\n") + 1) from None
+    return _with_plain_endings(text.lstrip("\ufeff")).rstrip("\x1a")
+
+
+def _with_plain_endings(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -19,7 +19,7 @@ def label_by_folder(root: str, tree: Tree, classes: Mapping[str, int] | None) ->
     folders = [name for name in top.folders if not is_hidden(name)]
     class_to_idx = {name: label for label, name in enumerate(folders)} if classes is None else dict(classes)
     if unknown := [name for name in folders if name not in class_to_idx]:
-        raise ConfigError(f"{root!r} has folders that classes= lacks: {', '.join(unknown[:5])}; add them to classes=.")
+        raise ConfigError(f"{root!r} has folders that classes= lacks: {some(unknown)}; add them to classes=.")
     filled = [(path, path.partition(os.sep)[0], d.images) for path, d in tree.directories.items() if path and d.images]
     skipped = Skipped.of(tree)
     skipped.add_all("", unpacked(top.images), reasons.OUTSIDE)

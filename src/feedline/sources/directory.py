@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,10 @@ from feedline.errors import ConfigError
 
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 
+# What macOS, Linux, Windows and Synology's file servers add without a leading dot.
+_SYSTEM_NAMES = frozenset({"__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information", "@eaDir", "#recycle"})
 _THREADS = 32
+_THREAD_NAME = "feedline-scan"
 _PATIENCE_SECONDS = 0.005
 
 Item = TypeVar("Item")
@@ -71,7 +75,7 @@ def unpacked(names: bytes) -> list[str]:
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+    return name.startswith(".") or name in _SYSTEM_NAMES
 
 
 def has_image_ending(name: str) -> bool:
@@ -80,6 +84,8 @@ def has_image_ending(name: str) -> bool:
 
 def overlapped(call: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """`map`, on threads from when the calls turn out to wait. Calls that do not wait would only fight for the GIL."""
+    if threading.current_thread().name.startswith(_THREAD_NAME):  # else each of the threads would start as many again
+        return list(map(call, items))
     results: list[Result] = []
     started, cpu_started = time.perf_counter(), time.thread_time()
     for item in items:
@@ -90,7 +96,7 @@ def overlapped(call: Callable[[Item], Result], items: Sequence[Item]) -> list[Re
     if rest := items[len(results) :]:
         size = 1 + len(rest) // (64 * _THREADS)
         shares = [rest[start : start + size] for start in range(0, len(rest), size)]
-        with ThreadPoolExecutor(_THREADS, "feedline-scan") as pool:
+        with ThreadPoolExecutor(_THREADS, _THREAD_NAME) as pool:
             for share in pool.map(lambda share: [call(item) for item in share], shares):
                 results += share
     return results

@@ -2,21 +2,24 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
 import torch
 
 from feedline.errors import ConfigError, warn, whole_number
+from feedline.image.decoding import open_rgb
 from feedline.image.recognize import Transform, check_callable
-from feedline.image.reference import open_rgb
 from feedline.sources import listing_cache
 from feedline.sources.class_folders import label_by_folder
 from feedline.sources.image_files import ImageFileReader, unreadable
 from feedline.sources.labels import Labels, label_by_name
 from feedline.sources.listing import Listing
 from feedline.sources.protocol import Reader, Source
+from feedline.sources.skipped import some
 
 _log = logging.getLogger("feedline")
 
@@ -26,6 +29,7 @@ class ImageFolder(Source):
 
     `classes` fixes the labels, so that splits share them: a list of folder names, or a mapping from name to label.
     `labels` replaces the class folders: a CSV, TSV or text file of names and labels, or a mapping between them.
+    `exif` turns each image upright by its EXIF orientation.
     """
 
     def __init__(
@@ -36,11 +40,17 @@ class ImageFolder(Source):
         *,
         classes: Sequence[str] | Mapping[str, int] | None = None,
         labels: Labels | None = None,
+        exif: bool = False,
     ) -> None:
         check_callable(transform=transform, target_transform=target_transform)
+        if not isinstance(root, str | bytes | os.PathLike):
+            raise ConfigError(f"root={root!r:.80} is not a path; pass the folder that holds the images.")
+        if exif not in (True, False):
+            raise ConfigError(f"exif={exif!r:.80} is neither True nor False; pass one of them.")
         self.root = os.path.expanduser(os.fsdecode(root))
         self.transform = transform
         self.target_transform = target_transform
+        self.exif = bool(exif)
         if not isinstance(labels, str | os.PathLike | Mapping | None):
             raise ConfigError(f"labels={labels!r:.80} names no files; pass a path, or a mapping from name to label.")
         given = None if classes is None else _class_map(classes)
@@ -79,7 +89,7 @@ class ImageFolder(Source):
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         path, label = self._listing[index]
         try:
-            image = open_rgb(path)
+            image = open_rgb(path, self.exif)
         except Exception as error:
             raise unreadable(path, error) from error
         return (
@@ -101,7 +111,20 @@ class _FolderReader(ImageFileReader):
 
 def _class_map(classes: Sequence[str] | Mapping[str, int]) -> dict[str, int]:
     if isinstance(classes, Mapping):
-        return {name: whole_number(f"classes[{name!r}]", label) for name, label in classes.items()}
-    if isinstance(classes, str | set | frozenset) or len(set(classes)) != len(classes):
-        raise ConfigError(f"classes={classes!r} does not give each class one label; pass a list of distinct names.")
-    return {name: label for label, name in enumerate(classes)}
+        pairs = [(_class_name(name), whole_number(f"classes[{name!r}]", label)) for name, label in classes.items()]
+    elif isinstance(classes, Iterable) and not isinstance(classes, str | bytes | set | frozenset):
+        pairs = [(_class_name(name), label) for label, name in enumerate(classes)]
+    else:
+        raise ConfigError(
+            f"classes={classes!r:.80} does not give each class one label; pass a list of names, in the order of their "
+            "labels, or a mapping from name to label."
+        )
+    if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+        raise ConfigError(f"classes= has {some(repeated)} more than once; give each name one label.")
+    return dict(pairs)
+
+
+def _class_name(name: Any) -> str:
+    if not isinstance(name, str | Integral):
+        raise ConfigError(f"classes= has {name!r:.80}, which is not a name; give each class as text or a whole number.")
+    return str(name)

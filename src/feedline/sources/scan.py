@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from feedline.sources.directory import Directory, Stamp, is_hidden, links_hold, overlapped, read_directory, status_of
@@ -13,6 +14,8 @@ _SETTLED_SECONDS = 60  # for stamps in whole seconds; it leaves room for a file 
 _MOUNTS = "/proc/self/mountinfo"
 # These may change a folder's entries and leave its times alone. Object stores are mounted through FUSE.
 _UNSTAMPED = ("fuse", "vfat", "exfat", "msdos")
+
+_Identity = tuple[int, int]  # device and inode
 
 
 class Tree(NamedTuple):
@@ -35,12 +38,12 @@ def walk(root: str, known: Mapping[str, Directory], *, only_check: bool = False)
     """Every folder that is not hidden. With `only_check`, raises `Outdated` rather than add to what is known."""
     found: dict[str, Directory] = {}
     loops, listed, unstamped = [], 0, _unstamped_devices()
-    level: dict[str, tuple[tuple[int, int], ...]] = {"": ()}  # each folder, and the identities of those above it
+    level: dict[str, tuple[_Identity, ...]] = {"": _above(root)}  # each folder, and those above it
 
     def located(path: str) -> str:
         return os.path.join(root, path) if path else root
 
-    def look(path: str) -> tuple[tuple[int, int], Stamp | None, bool]:
+    def look(path: str) -> tuple[_Identity, Stamp | None, bool]:
         status = status_of(located(path))
         stamp = None if status.st_dev in unstamped else _stamp(status)
         holds = stamp is not None and path in known and known[path].stamp == stamp
@@ -49,7 +52,7 @@ def walk(root: str, known: Mapping[str, Directory], *, only_check: bool = False)
     while level:
         lineages, changed = {}, []
         for path, (identity, stamp, holds) in zip(level, overlapped(look, list(level)), strict=True):
-            if identity in level[path]:
+            if path and identity in level[path]:
                 loops.append(path)
                 continue
             lineages[path] = (*level[path], identity)
@@ -72,6 +75,16 @@ def walk(root: str, known: Mapping[str, Directory], *, only_check: bool = False)
         }
     in_order = sorted(found, key=lambda path: (path.partition(os.sep)[0], path))
     return Tree({path: found[path] for path in in_order}, loops, listed)
+
+
+def _above(root: str) -> tuple[_Identity, ...]:
+    """A link to one of these is a loop too, and would bring in the other splits on its way round."""
+    identities = []
+    for folder in Path(os.path.realpath(root)).parents:
+        with contextlib.suppress(OSError):
+            status = folder.stat()
+            identities.append((status.st_dev, status.st_ino))
+    return tuple(identities)
 
 
 def _stamp(status: os.stat_result) -> Stamp | None:
