@@ -73,7 +73,6 @@ def test_photos_equal_the_oracle(real_data, part):
     assert store.hits == 3 * store.misses > 2.7 * len(paths)
 
 
-@pytest.mark.filterwarnings("ignore:Palette images")
 def test_the_suites_behave_as_in_pillow(real_data):
     paths = [path for suite in ("jpegsuite", "pngsuite", "exif") for path in sorted((real_data / suite).rglob("*.*"))]
     assert len(paths) > 100
@@ -243,10 +242,9 @@ def test_a_header_that_promises_more_than_the_file_holds_is_declined(tmp_path):
 def test_pillows_limit_on_pixels_holds(tmp_path, monkeypatch):
     path = saved(tmp_path / "large.jpg", encoded(picture(40, 40)))
     renderer = Renderer(crop_anywhere(4, 4))
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1599)
-    with pytest.warns(Image.DecompressionBombWarning):
-        renderer.file(path, 0)
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 700)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 800)
+    assert_native_equals_oracle(path, (), 0, None)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 799)
     with pytest.raises(SampleError, match="decompression bomb"):
         renderer.file(path, 0)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)

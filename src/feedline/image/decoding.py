@@ -47,14 +47,10 @@ def most_pixels() -> int:
     return _NO_PIXEL_LIMIT if setting is None else int(min(max(2 * setting, 0), _NO_PIXEL_LIMIT))
 
 
-def pillow_warns_of(width: int, height: int) -> bool:
-    return 2 * width * height > most_pixels()
-
-
 def open_image(file: File) -> Image.Image:
     """The first frame, read in full, in the file's own mode."""
-    with _header(file) as image:
-        if image.format == "TIFF" and pillow_warns_of(*image.size):
+    with open_header(file) as image:
+        if image.format == "TIFF" and 2 * image.width * image.height > most_pixels():
             tags = image.tag_v2  # type: ignore[attr-defined]
             image.im = Image.new(image.mode, (tags[_TIFF_WIDTH], tags[_TIFF_HEIGHT])).im  # it warns as it allocates
         image.load()
@@ -64,6 +60,8 @@ def open_image(file: File) -> Image.Image:
 def open_rgb(file: File, exif: bool = False) -> Image.Image:
     """Pillow's `convert("RGB")`, except that deep grey is scaled. With `exif`, the image is turned upright."""
     image = open_image(file)
+    if isinstance(image.info.get("transparency"), bytes):
+        del image.info["transparency"]  # Pillow would warn as it drops it
     image = (to_eight_bits(image) if is_deep(image) else image).convert("RGB")
     if exif:
         _turn_upright(image)
@@ -73,15 +71,18 @@ def open_rgb(file: File, exif: bool = False) -> Image.Image:
 def read_info(file: File, exif: bool = False) -> dict[Any, Any]:
     """The `info` in the file's header. With `exif` it has no orientation, so that nobody turns the image again."""
     bearer = Image.new("L", (1, 1))
-    with _header(file) as image:
+    with open_header(file) as image:
         bearer.info = image.info
+        if image.mode != "RGB":
+            bearer.info.pop("transparency", None)  # which names a colour in the file's own mode
     if exif:
         _turn_upright(bearer)
     return bearer.info
 
 
 @contextlib.contextmanager
-def _header(file: File) -> Iterator[Image.Image]:
+def open_header(file: File) -> Iterator[Image.Image]:
+    """The image with its format, size, mode and `info`. No pixel has been read yet."""
     with open(file, "rb") if isinstance(file, str) else io.BytesIO(file.data) as opened:
         image = _identified(opened if opened.seekable() else io.BytesIO(opened.read(MOST_FILE_BYTES + 1)))
         if image.width * image.height > most_pixels():

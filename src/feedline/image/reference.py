@@ -1,49 +1,18 @@
 """A recipe in plain Pillow: the definition of the right pixels, and the path taken without the extension."""
 
-import io
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 
 from feedline.image import recipe
+from feedline.image.decoding import File, InMemory, open_image, open_rgb
 from feedline.image.geometry import Crop, Edit, Mirror, Pad, resolve
+
+__all__ = ["File", "InMemory", "Pixels", "apply", "open_image", "open_rgb", "to_image", "to_pixels"]
 
 Pixels = NDArray[np.uint8]  # (height, width, channels), with 1 or 3 channels
 
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
-
-
-@dataclass(slots=True)
-class InMemory:
-    """An image file that has been read already. `name` prints as what errors should call it."""
-
-    name: object
-    data: bytes | memoryview
-    seek_entry: bytes | memoryview = b""
-
-    def __str__(self) -> str:
-        return str(self.name)
-
-
-File = str | InMemory
-
-
-def open_image(file: File) -> Image.Image:
-    if isinstance(file, str):
-        return Image.open(file)
-    try:
-        return Image.open(io.BytesIO(file.data))
-    except UnidentifiedImageError:  # whose message would name the buffer's address
-        raise UnidentifiedImageError("cannot identify image file") from None
-
-
-def open_rgb(file: File) -> Image.Image:
-    if isinstance(file, InMemory):
-        return open_image(file).convert("RGB")
-    with open(file, "rb") as opened:
-        return Image.open(opened).convert("RGB")
 
 
 def to_pixels(image: Image.Image) -> Pixels:

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from feedline.errors import SampleError
 from feedline.image import recipe, reference
+from feedline.image.decoding import File, InMemory, most_pixels
 from feedline.image.extension import native_missing
-from feedline.image.reference import File, InMemory
 from feedline.image.seek_store import SeekStore
 from feedline.keys import Keys
 
@@ -26,8 +25,6 @@ if TYPE_CHECKING:
 __all__ = ["Files", "Indices", "Paths", "Renderer", "blaming", "check_fit", "native_missing"]
 
 Indices = NDArray[np.int64]
-
-_NO_PIXEL_LIMIT = 2**63
 
 
 @dataclass(frozen=True)
@@ -56,17 +53,23 @@ class Renderer:
     """
 
     def __init__(
-        self, geometry: recipe.Geometry, table: NDArray[Any] | None = None, store: SeekStore | None = None
+        self,
+        geometry: recipe.Geometry,
+        table: NDArray[Any] | None = None,
+        store: SeekStore | None = None,
+        exif: bool = False,
     ) -> None:
+        """With `exif`, a file's image is first turned upright."""
         self._geometry = geometry
         self._table = None if table is None else np.array(table, order="C")
         self._store = store
+        self._exif = exif
         self._pipeline: Pipeline | None = None
         if native_missing() is None:
             from feedline import _native
 
             with contextlib.suppress(ValueError):  # a step with absurd numbers
-                self._pipeline = _native.Pipeline(geometry, self._table)
+                self._pipeline = _native.Pipeline(geometry, self._table, exif)
 
     def files(
         self, paths: Files, indices: Indices, keys: Keys, out: NDArray[Any], rows: Indices, done: NDArray[np.uint8]
@@ -87,7 +90,7 @@ class Renderer:
                     break
             path, only = paths[int(indices[sample])], slice(sample, sample + 1)
             with blaming(path):
-                pixels = reference.to_pixels(reference.open_rgb(path))
+                pixels = reference.to_pixels(reference.open_rgb(path, self._exif))
                 self.arrays(pixels[np.newaxis], np.zeros(1, np.int64), keys[only], out, rows[only])
             done[sample] = 1
             sample += 1
@@ -116,7 +119,7 @@ class Renderer:
             elif self._pipeline and isinstance(path, str):
                 result = self._pipeline.file(os.fsencode(path), key, *self._decode_options())
             if result is None:
-                return self.array(reference.to_pixels(reference.open_rgb(path)), key)
+                return self.array(reference.to_pixels(reference.open_rgb(path, self._exif)), key)
         if self._store:
             self._store.tidy()
         return self._typed(result)
@@ -137,9 +140,7 @@ class Renderer:
         return bits if self._table is None else bits.view(self._table.dtype)
 
     def _decode_options(self) -> "tuple[Catalogue | None, int]":
-        # Above its limit Pillow warns or refuses, so it must see those files.
-        limit = _NO_PIXEL_LIMIT if Image.MAX_IMAGE_PIXELS is None else Image.MAX_IMAGE_PIXELS
-        return self._store.catalogue() if self._store else None, int(min(max(limit, 0), _NO_PIXEL_LIMIT))
+        return self._store.catalogue() if self._store else None, most_pixels()
 
 
 def check_fit(sample: NDArray[Any], batch: NDArray[Any]) -> None:

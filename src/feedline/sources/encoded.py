@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from feedline.image.decoding import File, open_rgb, read_info
 from feedline.image.recipe import Geometry
-from feedline.image.reference import File, Pixels, open_image, open_rgb
+from feedline.image.reference import Pixels
 from feedline.image.renderer import Files, Indices, Renderer, blaming
 from feedline.image.seek_store import SeekStore
 from feedline.sources.images import ImageReader, as_bits
@@ -50,12 +51,12 @@ class EncodedImageReader(ImageReader):
         return (self._batch_renderer.file(self._file(index), key) if rendered is None else rendered).shape
 
     def cache_key(self) -> Any:
-        return (self._contents(), self._fixed_geometry()) if self._translation.known else None
+        return (self._contents(), self._exif, self._fixed_geometry()) if self._translation.known else None
 
     def use_cache(self, cache: PixelCache, first_slot: int) -> None:
         fixed = self._fixed_geometry()
         endings = (self._renderer_from(len(fixed), table) for table in (self._table, self._batch_table))
-        self._shortcut = _Shortcut(cache, first_slot, Renderer(fixed, None, self.store), *endings)
+        self._shortcut = _Shortcut(cache, first_slot, Renderer(fixed, None, self.store, self._exif), *endings)
 
     def explain(self) -> list[str]:
         kept = [f"Cached: {self._shortcut.cache.describe()}."] if self._shortcut else []
@@ -72,12 +73,12 @@ class EncodedImageReader(ImageReader):
         """The image after the known transforms."""
         if not self._translation.known:
             with blaming(file):
-                return open_rgb(file)
+                return open_rgb(file, self._exif)
         rendered = self._through_cache(index, key, file)
         image = self._wrap(self._renderer.file(file, key) if rendered is None else rendered)
         if isinstance(image, Image.Image):
-            with contextlib.suppress(OSError), open_image(file) as original:  # a cached image needs no file
-                image.info = original.info  # the user's code may look for EXIF or a colour profile
+            with contextlib.suppress(OSError):  # a cached image needs no file
+                image.info = read_info(file, self._exif)  # the user's code may look for EXIF or a colour profile
         return image
 
     def _fill_images(self, run: Run, find: Callable[[Indices], tuple[Files, Indices]]) -> None:

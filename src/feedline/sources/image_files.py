@@ -9,13 +9,14 @@ from feedline.errors import SampleError
 from feedline.image.seek_store import SeekStore
 from feedline.sources.encoded import EncodedImageReader
 from feedline.sources.listing import Listing
-from feedline.sources.protocol import Run
+from feedline.sources.protocol import Run, Source
 
 
 class ImageFileReader(EncodedImageReader):
     def __init__(self, dataset: Any, listing: Listing, dtype: torch.dtype | None) -> None:
         super().__init__(dataset, 3, dtype)
         self._listing = listing
+        self._exif = isinstance(dataset, Source) and bool(getattr(dataset, "exif", False))
         self.store = seek_store_of(listing)
 
     def sample(self, index: int, key: int) -> Any:
@@ -33,7 +34,7 @@ class ImageFileReader(EncodedImageReader):
         return self._listing.fingerprint
 
     def signature(self) -> Any:
-        return super().signature(), id(self._listing), id(self.store)
+        return super().signature(), id(self._listing), id(self.store), self._exif
 
     def _file(self, index: int) -> str:
         return self._listing.paths[index]

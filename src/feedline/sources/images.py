@@ -16,12 +16,15 @@ from feedline.image.renderer import Renderer, native_missing
 from feedline.image.seek_store import SeekStore
 from feedline.sources.pixel_cache import PixelCache
 from feedline.sources.protocol import Field, Layout, Reader
+from feedline.timing import READ, TRANSFORM, spent_on
 
 
 class ImageReader(Reader):
     """For a dataset of (image, label) with `transform` and `target_transform` attributes."""
 
+    sample_stage = READ
     store: SeekStore | None = None
+    _exif = False
 
     def __init__(
         self,
@@ -43,8 +46,14 @@ class ImageReader(Reader):
         if self._obstacle is not None:
             self.warning = f"Part of each sample runs as Python code, which is slower: {self._obstacle}."
         elif self._table is not None:
-            cast = dtype is not None and self._table.is_floating_point()
-            self._batch_table = self._table.to(dtype) if cast else self._table
+            if dtype is torch.uint8:
+                self._batch_table = torch.arange(256, dtype=dtype, device="cpu").repeat(channels, 1)
+            elif dtype is not None and self._table.is_floating_point():
+                self._batch_table = self._table.to(dtype)
+            else:
+                self._batch_table = self._table
+            if self._batch_table.is_floating_point() and not translation.erasings:
+                self.pixel_table = self._batch_table
             size = translation.size(source_size)
             images = Field(None if size is None else (channels, *size), self._batch_table.dtype)
             self.layout = Layout((images, Field((), torch.int64)))
@@ -93,8 +102,8 @@ class ImageReader(Reader):
         geometry, operations = self._translation.geometry[step:], self._translation.operations
         bits, eraser = (None, None) if table is None else (bits_of(table), self._erasers.get(table.dtype))
         if operations or eraser:
-            return AugmentingRenderer(geometry, operations, bits, eraser, self.store)
-        return Renderer(geometry, bits, self.store)
+            return AugmentingRenderer(geometry, operations, bits, eraser, self.store, self._exif)
+        return Renderer(geometry, bits, self.store, self._exif)
 
     def _wrap(self, rendered: NDArray[Any]) -> Any:
         """What the known transforms would have returned."""
@@ -104,6 +113,7 @@ class ImageReader(Reader):
         kind = self._translation.tensor_type
         return tensor.numpy() if kind is np.ndarray else tensor.as_subclass(kind)
 
+    @spent_on(TRANSFORM)
     def _finish(self, image: Any, label: int) -> tuple[Any, Any]:
         for transform in self._translation.rest:
             image = transform(image)

@@ -30,9 +30,10 @@ class AugmentingRenderer(Renderer):
         table: NDArray[Any] | None,
         eraser: Eraser | None,
         store: SeekStore | None,
+        exif: bool = False,
     ) -> None:
         self._geometry, self._operations, self._eraser = geometry, operations, eraser
-        self._beginning, self._ending = Renderer(geometry, None, store), Renderer((), table)
+        self._beginning, self._ending = Renderer(geometry, None, store, exif), Renderer((), table)
 
     def files(
         self, paths: Files, indices: Indices, keys: Keys, out: NDArray[Any], rows: Indices, done: NDArray[np.uint8]
