@@ -12,7 +12,8 @@ from feedline.image.extension import native_missing
 from feedline.image.seek_store import SeekStore
 from feedline.sources import image_files
 from feedline.sources.folder import ImageFolder
-from feedline.sources.tars import published, readers
+from feedline.sources.tars import published
+from feedline.sources.tars.index import seek_namespace
 from feedline.sources.tars.own_index import OwnIndex
 from feedline.sources.tars.parallel import as_finished
 from feedline.sources.tars.scanning import LARGEST_JPEG, PointsOf
@@ -37,7 +38,7 @@ def run(paths: list[str], publish: str | None, seek_points: bool, again: bool, t
 def _of_shards(paths: list[str], publish: str | None, seek_points: bool, again: bool, track: Track) -> Report:
     storage = Storage()
     shards = storage.expand(paths)
-    recorder = _Recorder(readers.seek_store_of(shards) if publish is None else None)
+    recorder = _Recorder(SeekStore.of(seek_namespace(shards)) if publish is None else None)
     points_of: PointsOf | None = recorder.points_of if seek_points else None
 
     def shown_in_turn(finished: Iterator[Any]) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """WebDataset shards, read where they lie."""
 
+import itertools
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,6 +25,8 @@ from feedline.sources.tars.samples import Samples, value_of
 from feedline.storage import Storage
 
 _Path = str | os.PathLike[str]
+
+_PAGES_AT_ONCE = 1024
 
 
 class Tars(Source):
@@ -72,12 +75,12 @@ class Tars(Source):
             raise AttributeError("These shards have no targets, since their samples have no .cls member.")
         label, index = label or Choice.of("cls"), self._samples.index
         targets, start = np.empty(len(self), np.int64), 0
-        for shard, summary in enumerate(index.summaries):
-            if shard % 32 == 0:
-                index.prepare(n for n in range(shard, min(shard + 32, len(index.shards))) if index.summaries[n].samples)
-            for first in range(0, summary.samples, PAGE_SAMPLES):
-                stop = start + min(PAGE_SAMPLES, summary.samples - first)
-                values = values_in(index.page(shard, first // PAGE_SAMPLES), label.codes[0])
+        pages = index.all_pages()
+        while some := list(itertools.islice(pages, _PAGES_AT_ONCE)):
+            index.prepare(some)
+            for shard, number in some:
+                stop = start + min(PAGE_SAMPLES, index.summaries[shard].samples - number * PAGE_SAMPLES)
+                values = values_in(index.page(shard, number), label.codes[0])
                 is_whole = len(values) == stop - start and NO_VALUE not in values
                 targets[start:stop] = values if is_whole else [self._label(each, label) for each in range(start, stop)]
                 start = stop
@@ -107,14 +110,10 @@ class Tars(Source):
         return f"{type(self).__name__}({len(self):,} samples in {len(shards):,} shard(s) from {shards[0].url!r})"
 
     def _label(self, sample: int, choice: Choice) -> int:
-        place = self._samples.place(sample, [choice])
-        member = place.members[0]
-        return member.value if member.value != NO_VALUE else value_of(choice, member, self._samples.read(place)[0])
+        return self._samples.number(self._samples.place(sample, [choice]), 0, choice)
 
     def _reader(self, dtype: torch.dtype | None) -> Reader:
-        if self._fields.image is None:
-            return TarReader(self, self._samples, self._fields)
-        return TarImageReader(self, self._samples, self._fields, dtype)
+        return TarReader(self) if self._fields.image is None else TarImageReader(self, dtype)
 
     def _sample_bytes(self) -> int:
         return sum(summary.end for summary in self._samples.index.summaries) // len(self)

@@ -42,7 +42,7 @@ class Member(NamedTuple):
 class Summary(NamedTuple):
     """What a manifest says of one shard."""
 
-    name: str
+    name: str  # its path or URL when it was scanned
     size: int
     samples: int
     end: int  # where the end marker is
@@ -58,6 +58,10 @@ class Summary(NamedTuple):
 
 class Unreadable(Exception):
     """Says what is wrong with a manifest."""
+
+
+class TooNew(Unreadable):
+    """It is sound, for all that this release can tell."""
 
 
 def word_sum(data: bytes | memoryview) -> int:
@@ -107,8 +111,9 @@ def pack_manifest(summaries: Sequence[Summary]) -> bytes:
 
 def unpack_manifest(data: bytes) -> list[Summary]:
     if not data.startswith(_MAGIC):
-        is_newer = len(data) > len(_MAGIC) and data.startswith(_MAGIC[:6])
-        raise Unreadable("was written by a later release of Feedline" if is_newer else "is damaged")
+        if len(data) > len(_MAGIC) and data.startswith(_MAGIC[:6]):
+            raise TooNew("was written by a later release of Feedline")
+        raise Unreadable("is damaged")
     try:
         return [Summary(*each) for each in json.loads(zlib.decompress(data[len(_MAGIC) :]))]
     except (zlib.error, ValueError, TypeError):

@@ -1,19 +1,20 @@
 """Pages of offsets, read from local files as they are needed and kept within a fixed amount of memory."""
 
-import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from feedline.cache import cache_directory
 from feedline.errors import warn
-from feedline.sources.tars.format import Summary, is_sound
-from feedline.sources.tars.parallel import as_finished, locked
+from feedline.sources.build_lock import building
+from feedline.sources.tars.format import PAGE_SAMPLES, Summary, is_sound
 from feedline.storage import Object, Storage, StorageError
 
-_KEPT_BYTES = 48 << 20
+Page = tuple[int, int]  # a shard, and a page's number within it
+
+_KEPT_BYTES = 32 << 20
 
 
 class Index:
@@ -24,12 +25,11 @@ class Index:
 
     def __init__(self, storage: Storage, shards: Sequence[Object]) -> None:
         self.storage, self.shards = storage, shards
-        self._files: dict[int, Object | None] = {}
-        self._pages: dict[tuple[int, int], bytes] = {}
+        self._pages: dict[Page, bytes] = {}
         self._kept_bytes = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_files": {}, "_pages": {}, "_kept_bytes": 0}
+        return vars(self) | {"_pages": {}, "_kept_bytes": 0}
 
     def page(self, shard: int, number: int) -> bytes:
         page = self._pages.get((shard, number))
@@ -41,11 +41,12 @@ class Index:
             self._kept_bytes += len(page)
         return page
 
-    def prepare(self, shards: Iterable[int]) -> None:
-        """Do now, side by side, what the first use of each of these shards would wait for."""
-        new = [shard for shard in shards if shard not in self._files]
-        for _ in as_finished(lambda shard, _: (self.page(shard, 0), self.points(shard)), new, threads=32):
-            pass
+    def all_pages(self) -> Iterator[Page]:
+        for shard, summary in enumerate(self.summaries):
+            yield from ((shard, number) for number in range(-(-summary.samples // PAGE_SAMPLES)))
+
+    def prepare(self, pages: Iterable[Page]) -> None:
+        """Do now, side by side, what the first use of each of these would wait for."""
 
     def points(self, shard: int) -> Object | None:
         """The file of the shard's seek points, if it has one."""
@@ -58,38 +59,44 @@ class Index:
     def describe(self) -> str:
         raise NotImplementedError
 
-    def _pages_path(self, shard: int) -> str:
+    def _locate(self, shard: int, number: int) -> tuple[str, int]:
+        """The local file that holds a page, and the page's number within it."""
         raise NotImplementedError
 
-    def _restore(self, shard: int) -> None:
-        """Write the shard's pages, which are missing or damaged; or raise."""
-        raise NotImplementedError
+    def _lock_path(self, shard: int, number: int) -> str | None:
+        """None if there is no way to restore the page."""
+        return lock_for(self._locate(shard, number)[0])
 
-    def _lock_path(self, shard: int) -> str | None:
-        return self._pages_path(shard).removesuffix(".pages") + ".lock"
+    def _restore(self, shard: int, number: int) -> None:
+        """Write the file of a page that is missing or damaged; or raise."""
+        raise NotImplementedError
 
     def _read_page(self, shard: int, number: int) -> bytes | None:
-        summary = self.summaries[shard]
-        start, stop = number * summary.page_bytes, (number + 1) * summary.page_bytes
-        with contextlib.suppress(StorageError):
-            file = self._files[shard] = self._files.get(shard) or self.storage.find(self._pages_path(shard))
-            if file is not None and file.size >= stop:
-                page = bytes(self.storage.read(file, start, stop))
-                if is_sound(page, summary.table, number):
-                    return page
-        self._files.pop(shard, None)
-        return None
+        summary, (path, within) = self.summaries[shard], self._locate(shard, number)
+        try:
+            with open(path, "rb", buffering=0) as file:
+                page = os.pread(file.fileno(), summary.page_bytes, within * summary.page_bytes)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:  # as itself, it would pass for the sample's fault
+            raise StorageError(f"Cannot read {path}: {error.strerror}; check the path and its mode.") from error
+        return page if is_sound(page, summary.table, number) else None
 
     def _restored_page(self, shard: int, number: int) -> bytes:
-        lock = self._lock_path(shard)
-        with contextlib.nullcontext() if lock is None else locked(lock):
-            page = self._read_page(shard, number)  # another process may have seen to it
-            if page is None:
-                self._restore(shard)
-                page = self._read_page(shard, number)
+        page = None
+        if lock := self._lock_path(shard, number):
+            with building(lock):
+                page = self._read_page(shard, number)  # another process may have seen to it
+                if page is None:
+                    self._restore(shard, number)
+                    page = self._read_page(shard, number)
         if page is None:
             raise StorageError(f"The index of {self.shards[shard].url} is missing or damaged; {self.outdated(shard)}")
         return page
+
+
+def lock_for(pages_path: str) -> str:
+    return pages_path.removesuffix(".pages") + ".lock"
 
 
 def index_folder() -> str:
@@ -115,7 +122,7 @@ def _scratch() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix="feedline-")
 
 
-def common_folder(shards: Sequence[Object]) -> str:
-    """With its last slash."""
+def seek_namespace(shards: Sequence[Object]) -> str:
+    """Named after their common folder, so that other choices of its shards find the same seek points."""
     shared = os.path.commonprefix([shard.url for shard in shards])  # noqa: RUF071
-    return shared[: shared.rfind("/") + 1]
+    return f"tars:{shared.rpartition('/')[0]}"

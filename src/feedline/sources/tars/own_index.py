@@ -7,16 +7,20 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from feedline.errors import warn
 from feedline.image.seek_packs import remove
+from feedline.sources.build_lock import building
 from feedline.sources.protocol import digest
 from feedline.sources.tars.format import Summary, Unreadable, pack_manifest, unpack_manifest
-from feedline.sources.tars.index import Index, index_folder, writable
-from feedline.sources.tars.parallel import as_finished, locked
+from feedline.sources.tars.index import Index, index_folder, lock_for, writable
+from feedline.sources.tars.parallel import as_finished
 from feedline.sources.tars.scanning import PointsOf, scan
 from feedline.storage import Object, Storage, StorageError
 
 Finished = Iterator[tuple[int, Summary]]
 Track = Callable[[Finished], Finished]  # passes the shards on as they are finished, and may show them
+
+_LONG_SCAN_BYTES = 10**10
 
 
 class OwnIndex(Index):
@@ -35,13 +39,12 @@ class OwnIndex(Index):
         self.folder = index_folder()
         # Files are named by the place alone, so that a new version's index replaces the old one's.
         self._places = [dataclasses.replace(shard, size=0, version="").key for shard in shards]
-        self._again = again
         known = None if again else self._load(self._manifest_path(), shards)
         if known is None:
-            self.folder = writable(self.folder)
-            found = dict(track(self._summarise(points_of)))
+            found = dict(track(self._summarise(points_of, again)))
             known = [found[shard] for shard in range(len(shards))]
-            storage.put(self._manifest_path(), pack_manifest(known))
+            with contextlib.suppress(StorageError):  # it only makes the next start quicker
+                storage.put(self._manifest_path(), pack_manifest(known))
         self.summaries = known
 
     def outdated(self, shard: int) -> str:
@@ -52,35 +55,49 @@ class OwnIndex(Index):
     def describe(self) -> str:
         return f"in {self.folder}"
 
-    def _summarise(self, points_of: PointsOf | None) -> Finished:
-        """First the shards that no other rank is at, so that ranks share out the work; then it waits for the others."""
-        left = list(range(len(self.shards)))
+    def _summarise(self, points_of: PointsOf | None, again: bool) -> Finished:
+        left = []
+        for shard in range(len(self.shards)):
+            if not again and (known := self._stored(shard)):
+                yield shard, known
+            else:
+                left.append(shard)
+        if left:
+            self.folder = writable(self.folder)
+        if not again and (size := sum(self.shards[shard].size for shard in left)) > _LONG_SCAN_BYTES:
+            warn(
+                f"Reading {len(left):,} shard(s), {size / 1e9:,.0f} GB, to index them in {self.folder}. To spare other "
+                "machines this, run `feedline index SHARDS --publish PLACE` once, and pass index=PLACE."
+            )
+        # First the shards that no other rank is at, so that ranks share out the work; then wait for the others.
         for wait in False, True:
             turn, left = left, []
-            for shard, summary in as_finished(partial(self._summary, points_of, wait), turn):
+            for shard, summary in as_finished(partial(self._summary, points_of, again, wait), turn):
                 if summary is None:
                     left.append(shard)
                 else:
                     yield shard, summary
 
-    def _summary(self, points_of: PointsOf | None, wait: bool, shard: int, stop: threading.Event) -> Summary | None:
-        def stored() -> list[Summary] | None:
-            return None if self._again else self._load(self._path(shard, "shard"), [self.shards[shard]])
+    def _summary(
+        self, points_of: PointsOf | None, again: bool, wait: bool, shard: int, stop: threading.Event
+    ) -> Summary | None:
+        lock = lock_for(self._path(shard, "pages"))
+        if not wait and os.path.exists(lock):
+            return None
+        with building(lock):
+            return (None if again else self._stored(shard)) or self._scan(shard, points_of, stop)
 
-        if known := stored():
-            return known[0]
-        with locked(self._path(shard, "lock"), wait) as is_ours:
-            if not is_ours:
-                return None
-            return known[0] if (known := stored()) else self._scan(shard, points_of, stop)
+    def _stored(self, shard: int) -> Summary | None:
+        known = self._load(self._path(shard, "shard"), [self.shards[shard]])
+        return known[0] if known else None
 
     def _scan(self, shard: int, points_of: PointsOf | None = None, stop: threading.Event | None = None) -> Summary:
         summary, pages, _ = scan(self.storage, self.shards[shard], points_of, stop)
-        self.storage.put(self._pages_path(shard), pages)
+        self.storage.put(self._path(shard, "pages"), pages)
         self.storage.put(self._path(shard, "shard"), pack_manifest([summary]))
         return summary
 
-    def _restore(self, shard: int) -> None:
+    def _restore(self, shard: int, number: int) -> None:
         self._scan(shard)
 
     def _load(self, path: str, shards: Sequence[Object]) -> list[Summary] | None:
@@ -94,8 +111,8 @@ class OwnIndex(Index):
     def _manifest_path(self) -> str:
         return os.path.join(self.folder, f"{digest(''.join(self._places))}.manifest")
 
-    def _pages_path(self, shard: int) -> str:
-        return self._path(shard, "pages")
+    def _locate(self, shard: int, number: int) -> tuple[str, int]:
+        return self._path(shard, "pages"), number
 
     def _path(self, shard: int, ending: str) -> str:
         return os.path.join(self.folder, f"{self._places[shard]}.{ending}")

@@ -1,8 +1,6 @@
-"""Work on several shards at once, within a process and between processes."""
+"""Work on several shards at once."""
 
 import contextlib
-import fcntl
-import os
 import threading
 import time
 from collections import deque
@@ -47,21 +45,3 @@ def as_finished(
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for thread in crew:
             thread.join(max(0.0, deadline - time.monotonic()))
-
-
-@contextlib.contextmanager
-def locked(path: str, wait: bool = True) -> Iterator[bool]:
-    """False if another holds the lock. The kernel frees it when its holder is killed.
-
-    It only spares work, since files are written whole, so where it cannot be had everyone goes ahead.
-    """
-    with contextlib.ExitStack() as stack:
-        is_ours = True
-        try:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            file = stack.enter_context(open(path, "ab"))
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # closing is not enough once a fork has copied it
-        except OSError as error:
-            is_ours = not isinstance(error, BlockingIOError)
-        yield is_ours

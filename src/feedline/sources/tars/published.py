@@ -3,47 +3,57 @@
 import contextlib
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 from feedline.errors import ConfigError
-from feedline.sources.tars.format import Summary, Unreadable, pack_manifest, unpack_manifest
-from feedline.sources.tars.index import Index, common_folder, index_folder, writable
+from feedline.sources.tars.format import PAGE_SAMPLES, Summary, TooNew, Unreadable, pack_manifest, unpack_manifest
+from feedline.sources.tars.index import Index, Page, index_folder, writable
 from feedline.sources.tars.own_index import Track
 from feedline.sources.tars.parallel import as_finished
 from feedline.sources.tars.scanning import PointsOf, scan
 from feedline.storage import Object, Storage, StorageError, is_url, shown
 
 _MANIFEST = "tars.manifest"
+_PAGES_A_COPY = 32
 
 
 class PublishedIndex(Index):
-    """The pages of a remote one are copied to the cache directory, each shard's when it is first read."""
+    """The pages of a remote one are copied to the cache directory, a few at a time, as they are needed."""
 
     def __init__(self, storage: Storage, shards: Sequence[Object], place: Any) -> None:
         super().__init__(storage, shards)
         self._place = _checked(place)
         self._remedy = f"publish the index with: feedline index SHARDS --publish {shown(self._place)}"
-        manifest = storage.get(_within(self._place, _MANIFEST))
-        if manifest is None:
-            raise ConfigError(f"There is no index at {shown(self._place)}; {self._remedy}")
-        try:
-            by_name = {summary.name: summary for summary in unpack_manifest(manifest)}
-        except Unreadable as problem:
-            raise ConfigError(f"The index at {shown(self._place)} {problem}; {self._remedy}") from None
-        self.summaries = [self._summary_of(shard, by_name) for shard in shards]
-        self._folder = writable(index_folder()) if is_url(self._place) else self._place
+        listed = _Listed(self._manifest())
+        self.summaries = [self._summary_of(shard, listed) for shard in shards]
+        self._copies = writable(index_folder()) if is_url(self._place) else None
         self._points: dict[int, Object | None] = {}
         self.has_remote_points = is_url(self._place) and any(summary.has_points for summary in self.summaries)
 
+    def prepare(self, pages: Iterable[Page]) -> None:
+        if self._copies is None:
+            return
+        firsts = {(shard, number - number % _PAGES_A_COPY) for shard, number in pages}
+        jobs: list[Callable[[], object]] = [
+            partial(self.page, *page) for page in firsts if not os.path.exists(self._locate(*page)[0])
+        ]
+        if self.has_remote_points:
+            jobs += [partial(self.points, shard) for shard in {shard for shard, _ in firsts} - set(self._points)]
+        for _ in as_finished(lambda job, _: job(), jobs, threads=32):
+            pass
+
     def points(self, shard: int) -> Object | None:
         summary = self.summaries[shard]
-        if summary.has_points and shard not in self._points:
-            try:
-                self._points[shard] = self.storage.find(_within(self._place, f"{summary.table}.points"))
-            except StorageError:  # without them, decoding is only slower
-                self._points[shard] = None
-        return self._points.get(shard)
+        if shard not in self._points:
+            found = None
+            with contextlib.suppress(StorageError):  # without them, decoding is only slower
+                found = (
+                    self.storage.find(_within(self._place, f"{summary.table}.points")) if summary.has_points else None
+                )
+            self._points[shard] = found
+        return self._points[shard]
 
     def outdated(self, shard: int) -> str:
         return f"unless the shard is at fault, {self._remedy} --again"
@@ -52,30 +62,76 @@ class PublishedIndex(Index):
         points = "with" if any(summary.has_points for summary in self.summaries) else "without"
         return f"published at {shown(self._place)}, {points} seek points"
 
-    def _summary_of(self, shard: Object, by_name: dict[str, Summary]) -> Summary:
-        """Shards are known by the end of their path: as much of it as told them apart when they were indexed."""
-        name = shard.url
-        while name and name not in by_name:
-            name = name.partition("/")[2]
-        if not name:
+    def _manifest(self) -> list[Summary]:
+        manifest = self.storage.get(_within(self._place, _MANIFEST))
+        if manifest is None:
+            raise ConfigError(f"There is no index at {shown(self._place)}; {self._remedy}")
+        try:
+            return unpack_manifest(manifest)
+        except Unreadable as problem:
+            remedy = "upgrade Feedline." if isinstance(problem, TooNew) else self._remedy
+            raise ConfigError(f"The index at {shown(self._place)} {problem}; {remedy}") from None
+
+    def _summary_of(self, shard: Object, listed: "_Listed") -> Summary:
+        summary = listed.find(shard)
+        if summary is None:
             raise ConfigError(f"The index at {shown(self._place)} does not list {shard.url}; {self._remedy}")
-        if by_name[name].size != shard.size:
+        if summary.size != shard.size:
             raise ConfigError(
-                f"{shard.url} has changed since it was indexed, from {by_name[name].size:,} bytes to {shard.size:,}; "
+                f"{shard.url} has changed since it was indexed, from {summary.size:,} bytes to {shard.size:,}; "
                 f"unless the shard is at fault, {self._remedy}"
             )
-        return by_name[name]
+        return summary
 
-    def _pages_path(self, shard: int) -> str:
-        return os.path.join(self._folder, f"{self.summaries[shard].table}.pages")
+    def _locate(self, shard: int, number: int) -> tuple[str, int]:
+        table = self.summaries[shard].table
+        if self._copies is None:
+            return f"{self._place}/{table}.pages", number
+        return f"{self._copies}/{table}-{number // _PAGES_A_COPY}.pages", number % _PAGES_A_COPY
 
-    def _lock_path(self, shard: int) -> str | None:
-        return super()._lock_path(shard) if is_url(self._place) else None
+    def _lock_path(self, shard: int, number: int) -> str | None:
+        return None if self._copies is None else super()._lock_path(shard, number)
 
-    def _restore(self, shard: int) -> None:
-        address = _within(self._place, f"{self.summaries[shard].table}.pages")
-        if is_url(address) and (pages := self.storage.get(address)) is not None:
-            self.storage.put(self._pages_path(shard), pages)
+    def _restore(self, shard: int, number: int) -> None:
+        summary = self.summaries[shard]
+        address, length = _within(self._place, f"{summary.table}.pages"), _PAGES_A_COPY * summary.page_bytes
+        start, pages = number // _PAGES_A_COPY * length, None
+        if summary.samples <= _PAGES_A_COPY * PAGE_SAMPLES:
+            pages = self.storage.get(address)
+        elif (file := self.storage.find(address)) and start < file.size:
+            pages = bytes(self.storage.read(file, start, min(start + length, file.size)))
+        if pages is not None:
+            self.storage.put(self._locate(shard, number)[0], pages)
+
+
+class _Listed:
+    """A manifest's shards. One that was moved or copied is known by the end of its path."""
+
+    def __init__(self, summaries: list[Summary]) -> None:
+        self._by_name = {summary.name: summary for summary in summaries}
+
+    def find(self, shard: Object) -> Summary | None:
+        """Of those that share the longest ending with it, the last to be published with its size, else any."""
+        if shard.url in self._by_name:
+            return self._by_name[shard.url]
+        for ending in _endings(shard.url):
+            if alike := self._by_ending.get(ending):
+                return next((each for each in reversed(alike) if each.size == shard.size), alike[-1])
+        return None
+
+    @cached_property
+    def _by_ending(self) -> dict[str, list[Summary]]:
+        found: dict[str, list[Summary]] = {}
+        for name, summary in self._by_name.items():
+            for ending in _endings(name):
+                found.setdefault(ending, []).append(summary)
+        return found
+
+
+def _endings(path: str) -> Iterator[str]:
+    while path:
+        yield path
+        path = path.partition("/")[2]
 
 
 def publish(
@@ -83,9 +139,11 @@ def publish(
 ) -> list[Summary]:
     """Files are named by their contents and the manifest goes last, so jobs may read the old index meanwhile.
 
-    Unless `again`, a shard that was published there and has not changed since is not read.
+    Unless `again`, a shard that was published there and has not changed since is not read. Other shards that
+    were published there stay listed.
     """
-    place, folder = _checked(place), common_folder(shards)
+    place = _checked(place)
+    _published(storage, place)  # fails now, if it is going to
     versions = {shard.url: shard.key for shard in shards}
     if twin := next((shard for shard in shards if versions[shard.url] != shard.key), None):
         raise ConfigError(f"Two shards are called {twin.url}, so an index cannot tell them apart; give each a path.")
@@ -99,13 +157,23 @@ def publish(
             storage.put(_within(place, f"{summary.table}.pages"), pages)
             if points:
                 storage.put(_within(place, f"{summary.table}.points"), points)
-            storage.put(note, pack_manifest([summary._replace(name="")]))
-        return summary._replace(name=shard.url.removeprefix(folder))
+            storage.put(note, pack_manifest([summary]))
+        return summary
 
     found = dict(track(as_finished(summarise, range(len(shards)))))
     summaries = [found[number] for number in range(len(shards))]
-    storage.put(_within(place, _MANIFEST), pack_manifest(summaries))
+    others = [summary for summary in _published(storage, place) if summary.name not in versions]
+    storage.put(_within(place, _MANIFEST), pack_manifest(others + summaries))
     return summaries
+
+
+def _published(storage: Storage, place: str) -> list[Summary]:
+    try:
+        return unpack_manifest(storage.get(_within(place, _MANIFEST)) or b"")
+    except TooNew as problem:
+        raise ConfigError(f"The index at {shown(place)} {problem}; upgrade Feedline, or publish elsewhere.") from None
+    except Unreadable:
+        return []
 
 
 def _noted(storage: Storage, place: str, note: str) -> Summary | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,33 +15,22 @@ from feedline.permutation import Indices
 from feedline.sources.encoded import EncodedImageReader
 from feedline.sources.protocol import Field, Layout, Reader, Run
 from feedline.sources.tars.fields import Fields
-from feedline.sources.tars.format import NO_VALUE
-from feedline.sources.tars.index import common_folder
 from feedline.sources.tars.samples import Place, Samples, value_of
 from feedline.storage import Object, Spans
-
-
-def seek_store_of(shards: Sequence[Object]) -> SeekStore:
-    return SeekStore.of(f"tars:{common_folder(shards)}")
 
 
 class TarReader(Reader):
     """Reads through the dataset's `__getitem__`, and says where the samples lie."""
 
-    _samples: Samples
-    _fields: Fields
-
-    def __init__(self, dataset: Any, samples: Samples, fields: Fields) -> None:
+    def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
-        self._attach(samples, fields)
-
-    def _attach(self, samples: Samples, fields: Fields) -> None:
-        self._samples, self._fields = samples, fields
-        self.is_remote = samples.index.has_remote_points or any(shard.is_remote for shard in samples.shards)
+        self._samples: Samples = dataset._samples
+        self._fields: Fields = dataset._fields
+        self.is_remote = self._samples.is_remote
 
     def spans(self, indices: Indices) -> list[Spans]:
         samples, image = self._samples, self._fields.image
-        samples.index.prepare(samples.shards_of(indices))
+        samples.prepare(indices.tolist())
         numbers: dict[Object, int] = {}
         found = []
         for row, index in enumerate(indices.tolist()):
@@ -72,12 +60,12 @@ class TarReader(Reader):
 class TarImageReader(EncodedImageReader, TarReader):
     """An image followed by whole numbers goes straight into the batch. Beside anything else, it is rendered alone."""
 
-    def __init__(self, dataset: Any, samples: Samples, fields: Fields, dtype: torch.dtype | None) -> None:
-        assert fields.image is not None
+    def __init__(self, dataset: Any, dtype: torch.dtype | None) -> None:
         super().__init__(dataset, 3, dtype)
-        self._attach(samples, fields)
+        fields = self._fields
+        assert fields.image is not None
         self._image_field = fields.image
-        self.store = seek_store_of(samples.shards)
+        self.store = SeekStore.of(self._samples.namespace)
         rest = fields.choices[1:]
         self._is_flat = fields.names is None and fields.image == 0 and all(choice.is_number for choice in rest)
         if self.layout is not None:
@@ -96,13 +84,13 @@ class TarImageReader(EncodedImageReader, TarReader):
         return self._fields.pack(values)
 
     def fill(self, run: Run) -> None:
-        watch, choices, indices = run.watch, self._fields.choices, run.indices.tolist()
+        samples, watch, choices, indices = self._samples, run.watch, self._fields.choices, run.indices.tolist()
         places: dict[int, Place] = {}
         for index in indices:
             watch.current = functools.partial(self.name, index)
-            places[index] = self._samples.place(index, choices)
+            places[index] = samples.place(index, choices)
         for field in range(1, len(choices)):
-            run.columns[field][run.rows] = [self._number(places[index], field) for index in indices]
+            run.columns[field][run.rows] = [samples.number(places[index], field, choices[field]) for index in indices]
 
         def read(wanted: Indices) -> tuple[Files, Indices]:
             files = []
@@ -121,13 +109,6 @@ class TarImageReader(EncodedImageReader, TarReader):
         if not self._is_flat:
             lines.append("Not native: collating, since the fields are not a tuple of an image and then whole numbers.")
         return lines
-
-    def _number(self, place: Place, field: int) -> int:
-        """From the index, whose copy is checked against the shard when the image is read."""
-        member = place.members[field]
-        if member.value != NO_VALUE:
-            return member.value
-        return int(value_of(self._fields.choices[field], member, self._samples.read(place)[field]))
 
     def _image_at(self, place: Place) -> InMemory:
         return self._samples.with_points(place, self._image_field, self._samples.read(place)[self._image_field])

@@ -6,20 +6,19 @@ import io
 import itertools
 import tarfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from feedline.errors import SampleError
 from feedline.image.reference import InMemory
 from feedline.image.renderer import blaming
-from feedline.permutation import Indices
 from feedline.sources.protocol import digest
 from feedline.sources.tars import names
 from feedline.sources.tars.fields import URL, Choice, decode
-from feedline.sources.tars.format import CHECKED_BYTES, PAGE_SAMPLES, Member, folded, members_in, word_sum
+from feedline.sources.tars.format import CHECKED_BYTES, NO_VALUE, PAGE_SAMPLES, Member, folded, members_in, word_sum
 from feedline.sources.tars.headers import BLOCK, END, Malformed, padded, read_header
-from feedline.sources.tars.index import Index
+from feedline.sources.tars.index import Index, seek_namespace
 from feedline.storage import Object, StorageError
 
 _LARGEST_SPARSE = 1 << 32
@@ -56,11 +55,9 @@ class Samples:
     def __init__(self, index: Index) -> None:
         self.index, self.shards = index, index.shards
         self._starts = [0, *itertools.accumulate(summary.samples for summary in index.summaries)]
-        # A copy, or a file whose version has changed, is checked in full.
-        self._is_original = [
-            bool(shard.version) and shard.key == summary.scanned
-            for shard, summary in zip(index.shards, index.summaries, strict=True)
-        ]
+        self.is_remote = index.has_remote_points or any(shard.is_remote for shard in self.shards)
+        self.namespace = seek_namespace(self.shards)
+        self._originals: dict[int, bool] = {}
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -74,8 +71,8 @@ class Samples:
         shard = bisect.bisect_right(self._starts, sample) - 1
         return shard, sample - self._starts[shard]
 
-    def shards_of(self, samples: Indices) -> list[int]:
-        return sorted({self.locate(sample)[0] for sample in samples.tolist()})
+    def prepare(self, samples: Iterable[int]) -> None:
+        self.index.prepare((shard, number // PAGE_SAMPLES) for shard, number in map(self.locate, samples))
 
     def describe(self, sample: int) -> str:
         """Without reading anything: the storage may be what has stalled."""
@@ -116,12 +113,17 @@ class Samples:
             split = min(stop, data + CHECKED_BYTES)
             label = Label(shard, span[start:data])
             if zlib.crc32(span[start:split]) != member.checksum or not (
-                self._is_original[place.shard] or folded(word_sum(span[split:stop])) == member.rest_sum
+                self._is_original(place.shard) or folded(word_sum(span[split:stop])) == member.rest_sum
             ):
                 raise self._changed(place.shard, f"the member at byte {member.start:,}, now {label.name!r}, differs")
             contents = _expanded(label, span[start:stop]) if member.is_sparse else span[data : data + member.size]
             files.append(InMemory(label, contents))
         return files
+
+    def number(self, place: Place, field: int, choice: Choice) -> int:
+        """From the index, whose copy is checked against the shard whenever the sample is read."""
+        member = place.members[field]
+        return member.value if member.value != NO_VALUE else int(value_of(choice, member, self.read(place)[field]))
 
     def with_points(self, place: Place, field: int, image: InMemory) -> InMemory:
         member = place.members[field]
@@ -133,6 +135,13 @@ class Samples:
     def points_file(self, shard: int, member: Member) -> Object | None:
         file = self.index.points(shard) if member.point_bytes else None
         return file if file and file.size >= member.value + member.point_bytes else None
+
+    def _is_original(self, shard: int) -> bool:
+        """Whether it is the very version that was scanned. Of a copy, all bytes are checked."""
+        if shard not in self._originals:
+            source = self.shards[shard]
+            self._originals[shard] = bool(source.version) and source.key == self.index.summaries[shard].scanned
+        return self._originals[shard]
 
     def _lacking(self, shard: int, present: list[Member], choice: Choice) -> Exception:
         source, found = self.shards[shard], []
