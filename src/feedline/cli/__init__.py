@@ -6,21 +6,25 @@ from typing import Annotated
 
 import typer
 
-from feedline.cli import terminal
+from feedline.cli import output
+from feedline.cli.check import check
 from feedline.cli.demo import demo
 from feedline.cli.index import index
+from feedline.cli.preview import preview
 from feedline.cli.stream import stream
 from feedline.errors import FeedlineError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
+app.command()(check)
+app.command()(preview)
 app.command()(index)
 app.command()(stream)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        terminal.say(f"feedline {metadata.version('feedline')}")
+        output.say(f"feedline {metadata.version('feedline')}")
         raise typer.Exit
 
 
@@ -34,9 +38,9 @@ def _options(
 
 
 def main() -> None:
-    warnings.showwarning = lambda message, *_, **__: terminal.complain("Warning", message)
+    warnings.showwarning = lambda message, *_, **__: output.complain("Warning", message)
     try:
         app(prog_name="feedline")
     except FeedlineError as error:
-        terminal.complain("Error", error)
+        output.complain("Error", error)
         raise SystemExit(1) from None

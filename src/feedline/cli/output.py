@@ -1,4 +1,4 @@
-"""Output for commands that print other people's names: results on stdout, all else on stderr, nothing unescaped."""
+"""How every command prints: styles and bars on a terminal, plain lines in a pipe or a log, and nothing unescaped."""
 
 import contextlib
 import json
@@ -6,25 +6,28 @@ import logging
 import os
 import re
 import sys
+import textwrap
 import time
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Annotated, Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
-from feedline.cli import terminal
 from feedline.errors import FeedlineError, FeedlineWarning
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 BAD_DATA, WRONG_CALL = 1, 2
 
+_Item = TypeVar("_Item")
 _SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_DRAWINGS = 0.1
+_TITLE_WIDTH = 9
 _ARGUMENT = re.compile(r"\bpass (section|labels)=")
 _JOINERS = "\u200c\u200d"  # part of ordinary spelling in Persian and in India's scripts
 
@@ -34,23 +37,41 @@ def plain(text: object) -> str:
     return "".join(map(_harmless, str(text)))
 
 
-def say(text: str, style: str | None = None) -> None:
-    terminal.say(plain(text), style)
+def say(text: str, style: str | None = None, indent: int = 0) -> None:
+    """One line. A terminal gets it broken between words, never in a path, and continued at column `indent`."""
+    console = _console(stderr=False)
+    line = _printable(text, console)
+    if console.is_terminal:
+        rest = " " * indent
+        line = textwrap.fill(line, console.width, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False)
+    console.print(line, style=style)
+
+
+def heading(text: str) -> None:
+    say("")
+    say(text, "bold")
+
+
+def titled(title: str, lines: Iterable[str]) -> None:
+    """Lines in a column, with a short title beside the first."""
+    for number, line in enumerate(lines):
+        say(f"{'' if number else title:<{_TITLE_WIDTH}}{line}", indent=_TITLE_WIDTH)
 
 
 def complain(kind: str, problem: object) -> None:
-    terminal.complain(kind, plain(problem))
+    console = _console(stderr=True)
+    line = str(problem).partition("\n\nIn worker")[0]  # the rest is a traceback
+    console.print(Text.assemble((f"{kind}: ", "bold red"), _printable(line, console)))
 
 
 def fail(problem: object, status: int) -> NoReturn:
-    summary = str(problem).partition("\n\nIn worker")[0]  # the rest is a traceback
-    complain("Error", _ARGUMENT.sub(r"pass --\1 ", summary))
+    complain("Error", _ARGUMENT.sub(r"pass --\1 ", str(problem)))
     raise typer.Exit(status)
 
 
 def print_json(result: Any) -> None:
     """In ASCII. A byte that is not UTF-8 becomes the text `\\xNN`, since strict parsers refuse a lone surrogate."""
-    print(json.dumps(_encodable(result), indent=2, allow_nan=False))
+    print(json.dumps(_encodable(result), indent=2, allow_nan=False), flush=True)
 
 
 def counted(count: int, thing: str, things: str | None = None) -> str:
@@ -81,14 +102,15 @@ def at_work() -> Iterator[list[str]]:
 
 
 @contextlib.contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives the function to call with each amount of work done."""
-    console = Console(stderr=True, markup=False, highlight=False)
+def progress(label: str, total: int, *, is_result: bool = False) -> Iterator[Callable[[int], None]]:
+    """Gives the function to call with each amount of work done. It shows on stderr and goes, unless `is_result`."""
+    console = _console(stderr=not is_result)
     has_bar = console.is_terminal and not console.is_dumb_terminal
-    columns = TextColumn(label, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    # No refresh thread, since workers are forked while the bar is up.
-    bar = Progress(*columns, console=console, auto_refresh=False, transient=True)
-    task, done, shown_at = bar.add_task(label, total=total), 0, time.monotonic()
+    title = TextColumn("{task.description}", markup=False)
+    columns = title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
+    # No refresh thread, since workers are forked and timings taken while the bar is up.
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=not is_result, redirect_stdout=False)
+    task, done, shown_at = bar.add_task(f"{label:<24}", total=total), 0, time.monotonic()
 
     def advance(amount: int) -> None:
         nonlocal done, shown_at
@@ -105,6 +127,14 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
         yield advance
 
 
+def track(items: Iterable[_Item], label: str, total: int) -> Iterator[_Item]:
+    """`items`, with their progress as a line of the result."""
+    with progress(label, total, is_result=True) as advance:
+        for item in items:
+            yield item
+            advance(1)
+
+
 class _Noting(logging.Handler):
     def __init__(self, note: Callable[[object], None]) -> None:
         super().__init__(logging.WARNING)
@@ -112,6 +142,11 @@ class _Noting(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._note(record.getMessage())
+
+
+def _console(stderr: bool) -> Console:
+    """For the stream as it is now. No markup: file names may hold square brackets."""
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 @contextlib.contextmanager
@@ -127,6 +162,11 @@ def _stdout_diverted() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(kept, 1)
         os.close(kept)
+
+
+def _printable(text: str, console: Console) -> str:
+    """A name need not be valid in the terminal's encoding."""
+    return plain(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
 def _harmless(character: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from feedline.cli.check.summary import spread
-from feedline.cli.output import counted, say
+from feedline.cli.output import counted, say, titled
 
 _MOST_CLASSES_LISTED = 20
 _EXAMPLES = 3
@@ -23,8 +23,7 @@ def show(report: dict[str, Any]) -> None:
         ("Odd", [f"{each['count']:,} that {each['reason']}: {_some(each)}" for each in report["odd"]]),
         ("Skipped", [f"{each['reason']} ({each['count']:,}): {_some(each)}" for each in report["skipped"]]),
     ):
-        for number, line in enumerate(lines):
-            say(f"{'' if number else title:<9}{line}")
+        titled(title, lines)
     say("")
     for bad in report["bad"]:
         say(f"{bad['file'] or 'sample ' + str(bad['index'])}: {bad['cause']}", "red")

@@ -19,7 +19,7 @@ from feedline.cli.demo.job import Batch, Job, digest
 from feedline.cli.demo.learner import Learner
 from feedline.cli.demo.race import race
 from feedline.cli.demo.selection import MOST_IMAGES, Selection, select
-from feedline.cli.terminal import heading, say, track
+from feedline.cli.output import counted, heading, say, track
 from feedline.errors import FeedlineError
 from feedline.image.extension import native_missing
 from feedline.image.seek_store import SeekStore
@@ -88,9 +88,9 @@ def _show(folder: ImageFolder) -> None:
 def _describe(selection: Selection) -> None:
     folder, used = selection.folder, len(selection.training) + len(selection.held_out)
     size = f"about {selection.mean_file_bytes / 1000:,.0f} kB an image"
-    say(f"Found {_counted(len(folder), 'image')} in {_counted(len(folder.classes), 'class', 'classes')}, {size}.")
+    say(f"Found {counted(len(folder), 'image')} in {counted(len(folder.classes), 'class', 'classes')}, {size}.")
     if used < len(folder):
-        say(f"To be quick, using {used:,} of them, from {_counted(len(selection.labels), 'class', 'classes')}.")
+        say(f"To be quick, using {used:,} of them, from {counted(len(selection.labels), 'class', 'classes')}.")
     say(f"Training on {len(selection.training):,}, holding out {len(selection.held_out):,}.")
 
 
@@ -139,7 +139,7 @@ def _compare(digests: list[bytes], expected: list[bytes]) -> None:
 
 def _report_speed(selection: Selection) -> None:
     workers = min(fair_share(), _MOST_RACE_WORKERS)
-    heading(f"Speed: random {_RACE_CROP}-pixel crops, flipped and normalised; {_counted(workers, 'worker')} each")
+    heading(f"Speed: random {_RACE_CROP}-pixel crops, flipped and normalised; {counted(workers, 'worker')} each")
     fewest = min(_RACE_IMAGES, math.ceil(_RACE_BYTES / max(selection.mean_file_bytes, 1)))
     rounds = race(selection.training_set(_RACE_CROP, at_least=fewest), workers, 1 + _RACE_ROUNDS)
     _warm_up, *timed = track(rounds, "An epoch each, in turn", 1 + _RACE_ROUNDS)
@@ -149,7 +149,3 @@ def _report_speed(selection: Selection) -> None:
     say(f"Feedline   {feedline:>8,.0f} images/s, {feedline / stock:.1f} times the rate", "bold")
     how = "without its native extension" if native_missing() else "as from a second epoch on"
     say(f"Medians of {_RACE_ROUNDS} epochs after a warm-up; Feedline ran {how}.", "dim")
-
-
-def _counted(count: int, one: str, several: str | None = None) -> str:
-    return f"{count:,} {one if count == 1 else several or one + 's'}"
