@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from feedline.cli import output
+from feedline.cli.bench import bench
+from feedline.cli.cache import cache
 from feedline.cli.check import check
 from feedline.cli.demo import demo
 from feedline.cli.index import index
@@ -18,7 +20,9 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(demo)
 app.command()(check)
 app.command()(preview)
+app.command()(bench)
 app.command()(index)
+app.command()(cache)
 app.command()(stream)
 
 

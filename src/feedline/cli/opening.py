@@ -5,6 +5,8 @@ import sys
 import warnings
 from typing import Any
 
+from torchvision import transforms as T
+
 import feedline
 from feedline.errors import ConfigError, FeedlineError, FeedlineWarning
 from feedline.image.recognize import Transform
@@ -23,6 +25,13 @@ def is_config(path: str) -> bool:
     return path.lower().endswith(_CONFIG_ENDINGS) and not is_url(path) and not os.path.isdir(os.path.expanduser(path))
 
 
+def usual_transform() -> Transform:
+    """ImageNet's, for photos that come without a config."""
+    normalize = T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    usual: Transform = T.Compose([T.RandomResizedCrop(224), T.RandomHorizontalFlip(), T.ToTensor(), normalize])
+    return usual
+
+
 def open_loader(
     path: str, section: str | None, labels: str | None, transform: Transform, **options: Any
 ) -> Loader[Any]:
@@ -31,12 +40,16 @@ def open_loader(
     if labels is not None and not os.path.isdir(path):
         raise ConfigError(f"--labels is for a folder of images, and {shown(path)!r} is not a folder; leave it out.")
     if is_config(path):
-        return _configured(path, section)
-    if section is not None:
+        loader = _configured(path, section)
+    elif section is not None:
         raise ConfigError(
             f"--section is for a config, and {shown(path)!r} ends in none of {' '.join(_CONFIG_ENDINGS)}; leave it out."
         )
-    return Loader(_source(path, labels, transform), topology=Topology(), **options)
+    else:
+        loader = Loader(_source(path, labels, transform), topology=Topology(), **options)
+    if loader.num_workers:
+        loader.timeout = loader.timeout or PATIENCE_SECONDS
+    return loader
 
 
 def _source(path: str, labels: str | None, transform: Transform) -> Any:
@@ -76,19 +89,17 @@ def _in_folder(path: str, transform: Transform) -> Any:
 
 def _mnist_in(path: str) -> Any:
     """The training split, which only the labels themselves tell from Fashion-MNIST's in a plain folder."""
-    from torchvision.transforms import ToTensor
-
     name = "train-images-idx3-ubyte"
     for kind in feedline.FashionMNIST, feedline.MNIST:
         if _has(os.path.join(path, kind.__name__, "raw", name)):
-            return kind(path, transform=ToTensor())
+            return kind(path, transform=T.ToTensor())
     if not _has(os.path.join(path, name)):
         return None
     with warnings.catch_warnings(record=True) as objections:
         warnings.simplefilter("always", FeedlineWarning)
-        digits = feedline.MNIST(path, transform=ToTensor())
+        digits = feedline.MNIST(path, transform=T.ToTensor())
     is_fashion = any(issubclass(each.category, FeedlineWarning) for each in objections)
-    return feedline.FashionMNIST(path, transform=ToTensor()) if is_fashion else digits
+    return feedline.FashionMNIST(path, transform=T.ToTensor()) if is_fashion else digits
 
 
 def _has(idx_file: str) -> bool:

@@ -43,7 +43,9 @@ def say(text: str, style: str | None = None, indent: int = 0) -> None:
     line = _printable(text, console)
     if console.is_terminal:
         rest = " " * indent
-        line = textwrap.fill(line, console.width, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False)
+        line = textwrap.fill(
+            line, console.width, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
+        )
     console.print(line, style=style)
 
 

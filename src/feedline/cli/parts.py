@@ -1,10 +1,13 @@
 """Looks through mixtures, caches and subsets to the datasets that hold the samples."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
+from feedline.image.recognize import flatten, name_of
+from feedline.loader import Loader
 from feedline.sources.adopt import _reads_as
 from feedline.sources.cached import Cached
 from feedline.sources.combine import _Combined
@@ -23,17 +26,31 @@ def parts_of(dataset: Any) -> list[Any]:
     return [dataset]
 
 
+def layers_of(dataset: Any) -> Iterator[Any]:
+    """`dataset` and all that are within it."""
+    yield dataset
+    for inner in _within(dataset):
+        yield from layers_of(inner)
+
+
 def holders_of(dataset: Any) -> Iterator[Any]:
     """The innermost datasets, of which `dataset` may use only some samples."""
-    if isinstance(dataset, DrawnSource):
-        yield from holders_of(dataset._pool())
-    elif isinstance(dataset, Cached | Subset):
-        yield from holders_of(dataset._source if isinstance(dataset, Cached) else dataset.dataset)
-    elif isinstance(dataset, ConcatDataset):
-        for each in dataset.datasets:
-            yield from holders_of(each)
-    else:
-        yield dataset
+    return (layer for layer in layers_of(dataset) if not _within(layer))
+
+
+def steps_of(dataset: Any, loader: Loader[Any]) -> list[Any]:
+    """Those that one of the loader's holders has its samples go through."""
+    return [*flatten(getattr(dataset, "transform", None)), *flatten(loader.batch_transform)]
+
+
+def recipe_of(loader: Loader[Any]) -> str:
+    recipes = [", ".join(map(name_of, steps_of(each, loader))) for each in holders_of(loader.dataset)]
+    return " | ".join(dict.fromkeys(recipe or "no transform" for recipe in recipes))
+
+
+def starting(worker_init_fn: Callable[[int], None] | None, dataset: Any) -> Callable[[int], None] | None:
+    """For workers that are given another dataset than the one that the user's function expects to find."""
+    return None if worker_init_fn is None else partial(_start_worker, worker_init_fn, dataset)
 
 
 def locate(reader: Reader, index: int) -> tuple[Reader, int]:
@@ -68,3 +85,16 @@ def label_field(value: Any) -> Any:
     if isinstance(value, Mapping):
         return next((value[key] for key in ("label", "labels", "target", "targets", "cls", "y") if key in value), None)
     return value[1] if isinstance(value, tuple | list) and len(value) > 1 else None
+
+
+def _within(dataset: Any) -> list[Any]:
+    if isinstance(dataset, DrawnSource):
+        return [dataset._pool()]
+    if isinstance(dataset, Cached | Subset):
+        return [dataset._source if isinstance(dataset, Cached) else dataset.dataset]
+    return list(dataset.datasets) if isinstance(dataset, ConcatDataset) else []
+
+
+def _start_worker(start: Callable[[int], None], dataset: Any, number: int) -> None:
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+    start(number)

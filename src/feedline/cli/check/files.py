@@ -1,15 +1,16 @@
 """What a check notes of an image file: its real format, its size, and which decoder takes it."""
 
 import functools
+import io
 import os
-import stat
+import warnings
 
 from PIL import Image
 
 from feedline.cli.check.findings import Findings
 from feedline.errors import SampleError
 from feedline.image import recipe
-from feedline.image.reference import File, open_image
+from feedline.image.reference import File
 from feedline.image.renderer import Renderer
 from feedline.sources.encoded import EncodedImageReader
 from feedline.sources.image_files import ImageFileReader
@@ -25,9 +26,9 @@ def name_of(reader: Reader, index: int) -> str | None:
 
 def refuse_special(reader: Reader, index: int) -> None:
     """Reading a pipe or a device might never end."""
-    if isinstance(reader, ImageFileReader) and os.path.exists(path := str(reader._file_name(index))):
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise SampleError("not a regular file")
+    path = name_of(reader, index) if isinstance(reader, ImageFileReader) else None
+    if path is not None and os.path.exists(path) and not os.path.isfile(path):
+        raise SampleError("not a regular file")
 
 
 def note_file(reader: Reader, index: int, findings: Findings) -> None:
@@ -35,17 +36,25 @@ def note_file(reader: Reader, index: int, findings: Findings) -> None:
     if not isinstance(reader, EncodedImageReader):
         return
     file, name = reader._file(index), str(reader._file_name(index))
-    with open_image(file) as image:
+    with _header(file) as image:
         found = _SAME_FORMAT.get(str(image.format), str(image.format))
-        findings.formats[f"progressive {found}" if image.info.get("progressive") else found] += 1
+        kind = f"progressive {found}" if image.info.get("progressive") else found
+        findings.formats[kind] += 1
         findings.modes[image.mode] += 1
         findings.widths[image.width] += 1
         findings.heights[image.height] += 1
     findings.stored_bytes += os.path.getsize(file) if isinstance(file, str) else len(file.data)
-    findings.native += _is_decoded_natively(reader, file)
+    if not _is_decoded_natively(reader, file):
+        findings.slow_formats[f"{image.mode} {kind}" if image.mode == "CMYK" else kind] += 1
     ending = os.path.splitext(name)[1].lower()
     if _formats_by_ending().get(ending, found) != found:
         findings.note(f"end in {ending} but are {found}", name)
+
+
+def _header(file: File) -> Image.Image:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of large photos, which Feedline reads
+        return Image.open(file if isinstance(file, str) else io.BytesIO(file.data))
 
 
 def _is_decoded_natively(reader: EncodedImageReader, file: File) -> bool:

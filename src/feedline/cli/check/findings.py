@@ -23,11 +23,11 @@ class Findings:
     shapes: Counter[str] = field(default_factory=Counter)  # after the transform
     # Of image files:
     formats: Counter[str] = field(default_factory=Counter)
+    slow_formats: Counter[str] = field(default_factory=Counter)  # of those that Pillow decodes
     modes: Counter[str] = field(default_factory=Counter)
     widths: Counter[int] = field(default_factory=Counter)
     heights: Counter[int] = field(default_factory=Counter)
     stored_bytes: int = 0
-    native: int = 0
     # What training reads, but someone may want to know of:
     oddities: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[str]] = field(default_factory=dict)
@@ -39,9 +39,8 @@ class Findings:
     def add(self, later: "Findings") -> None:
         self.samples += later.samples
         self.stored_bytes += later.stored_bytes
-        self.native += later.native
         self.bad += later.bad
-        for name in "classes", "formats", "modes", "widths", "heights":
+        for name in "classes", "formats", "slow_formats", "modes", "widths", "heights":
             _add_within(getattr(self, name), getattr(later, name), _MOST_VALUES)
         _add_within(self.shapes, later.shapes, _MOST_SHAPES)
         _add_within(self.oddities, later.oddities, _MOST_SHAPES)

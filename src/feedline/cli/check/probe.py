@@ -116,6 +116,5 @@ def _cause(error: Exception, name: str | None) -> str:
     """Without the file's name, which the report gives once."""
     text = str(error)
     if name is not None and text.startswith(prefix := f"Cannot load {name}: "):
-        text = text.removeprefix(prefix)
-        return "cannot identify image file" if text.startswith("cannot identify") else text.removesuffix(f": {name!r}")
+        return text.removeprefix(prefix).removesuffix(f": {name!r}")
     return text if type(error).__module__.startswith("feedline") else f"{type(error).__name__}: {text}"

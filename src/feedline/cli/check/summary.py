@@ -46,6 +46,7 @@ def _classes(survey: Survey, holders: list[Any]) -> list[dict[str, Any]]:
 
 def _images(survey: Survey) -> dict[str, Any]:
     findings = survey.findings
+    native = findings.formats.total() - findings.slow_formats.total()
     return {
         "count": findings.formats.total(),
         "bytes": findings.stored_bytes,
@@ -53,8 +54,9 @@ def _images(survey: Survey) -> dict[str, Any]:
         "height": spread(findings.heights),
         "formats": dict(findings.formats.most_common()),
         "modes": dict(findings.modes.most_common()),
-        "native": findings.native,
-        "native_share": findings.native / findings.formats.total(),
+        "native": native,
+        "native_share": native / findings.formats.total(),
+        "not_native": dict(findings.slow_formats.most_common()),
         "native_missing": native_missing(),
     }
 

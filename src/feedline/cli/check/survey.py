@@ -1,12 +1,10 @@
 """Reads every sample in the loader's workers, and goes on past any that hangs or kills one."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import torch
 from torch.utils.data import ConcatDataset, default_collate
 from torchvision import transforms as T
 
@@ -56,14 +54,13 @@ class _Reading:
         self._dataset, self._reader, self._losses = dataset, reader_for(dataset), 0
         # The user's own code may be kept out of workers for a reason.
         stays_here = configured.num_workers == 0 and any(isinstance(e, OpaqueReader) for e in self._reader.leaves())
-        starts_worker = configured.worker_init_fn
         self._options: dict[str, Any] = {
             "collate_fn": _unchanged,
             "topology": Topology(),
             "num_workers": 0 if stays_here else None,
             "timeout": 0 if stays_here else configured.timeout or opening.PATIENCE_SECONDS,
             "multiprocessing_context": configured.multiprocessing_context,
-            "worker_init_fn": starts_worker and partial(_start_worker, starts_worker, configured.dataset),
+            "worker_init_fn": parts.starting(configured.worker_init_fn, configured.dataset),
         }
 
     def of(self, span: range, at_a_time: int) -> Iterator[Findings]:
@@ -103,7 +100,6 @@ def _problems(loader: Loader[Any], findings: Findings) -> Iterator[str]:
     elif not findings.bad:
         try:
             with loader:
-                loader.timeout = loader.timeout or (opening.PATIENCE_SECONDS if loader.num_workers else 0)
                 next(iter(loader), None)
         except (SampleError, WorkerError, ConfigError) as error:
             yield f"The first batch cannot be made: {str(error).splitlines()[0]}"
@@ -119,9 +115,3 @@ def _sizes(shape: str) -> tuple[str, ...]:
 
 def _unchanged(findings: Any) -> Any:
     return findings
-
-
-def _start_worker(start: Callable[[int], None], dataset: Any, number: int) -> None:
-    """The user's function expects to find the user's dataset."""
-    object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
-    start(number)

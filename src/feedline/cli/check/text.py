@@ -73,7 +73,7 @@ def _images(images: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
     yield "Colours", [_tally(images["modes"], ", ")]
     # Rounded down, so that 100% means all.
     native = f"{1000 * images['native'] // images['count'] / 10:g}% ({images['native']:,} of {images['count']:,})"
-    rest = "" if images["native"] == images["count"] else "; Pillow decodes the rest, more slowly"
+    rest = "" if images["native"] == images["count"] else f"; slower, in Pillow: {_tally(images['not_native'], ', ')}"
     yield "Native", [f"none: {images['native_missing']}" if images["native_missing"] else native + rest]
 
 

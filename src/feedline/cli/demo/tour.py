@@ -17,9 +17,9 @@ import torch
 from feedline.cli.demo.drawing import draw_images
 from feedline.cli.demo.job import Batch, Job, digest
 from feedline.cli.demo.learner import Learner
-from feedline.cli.demo.race import race
 from feedline.cli.demo.selection import MOST_IMAGES, Selection, select
 from feedline.cli.output import counted, heading, say, track
+from feedline.cli.race import Race
 from feedline.errors import FeedlineError
 from feedline.image.extension import native_missing
 from feedline.image.seek_store import SeekStore
@@ -36,6 +36,8 @@ _TRAINING_CROP = 64
 _FEWEST_HELD_OUT = 20
 _RACE_CROP = 224
 _RACE_ROUNDS = 3
+_RACE_BATCH = 32
+_RACE_SECONDS = 1.0
 _RACE_BYTES = 30 * 10**6
 _RACE_IMAGES = 256
 _MOST_RACE_WORKERS = 4  # an epoch this short has no batches for more
@@ -141,11 +143,14 @@ def _report_speed(selection: Selection) -> None:
     workers = min(fair_share(), _MOST_RACE_WORKERS)
     heading(f"Speed: random {_RACE_CROP}-pixel crops, flipped and normalised; {counted(workers, 'worker')} each")
     fewest = min(_RACE_IMAGES, math.ceil(_RACE_BYTES / max(selection.mean_file_bytes, 1)))
-    rounds = race(selection.training_set(_RACE_CROP, at_least=fewest), workers, 1 + _RACE_ROUNDS)
-    _warm_up, *timed = track(rounds, "An epoch each, in turn", 1 + _RACE_ROUNDS)
-    feedline = statistics.median(rates.feedline for rates in timed)
-    stock = statistics.median(rates.stock for rates in timed)
+    dataset = selection.training_set(_RACE_CROP, at_least=fewest)
+    loader: Loader[Any] = Loader(dataset, _RACE_BATCH, shuffle=True, num_workers=workers, topology=Topology())
+    with Race(loader, _RACE_SECONDS) as race:
+        race.first_epoch()
+        rounds = track(range(_RACE_ROUNDS), "Each in turn", _RACE_ROUNDS)
+        rates = [(race.later_epoch().rate, race.stock(workers).rate) for _ in rounds]
+    feedline, stock = map(statistics.median, zip(*rates, strict=True))
     say(f"DataLoader {stock:>8,.0f} images/s")
     say(f"Feedline   {feedline:>8,.0f} images/s, {feedline / stock:.1f} times the rate", "bold")
     how = "without its native extension" if native_missing() else "as from a second epoch on"
-    say(f"Medians of {_RACE_ROUNDS} epochs after a warm-up; Feedline ran {how}.", "dim")
+    say(f"Medians of {_RACE_ROUNDS} runs after a warm-up; Feedline ran {how}.", "dim")

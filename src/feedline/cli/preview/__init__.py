@@ -23,6 +23,7 @@ def preview(
     The exit status is 0, or 1 if a bad sample was met, or 2 for a wrong call.
     """
     with output.at_work() as warned:
+        from feedline.cli import parts
         from feedline.cli.preview import saving, sheet, tiles
         from feedline.storage.objects import shown
 
@@ -30,7 +31,7 @@ def preview(
         with tiles.open_for_preview(path, section, labels, count) as loader:
             saving.check_place(destination, loader.dataset)
             drawn = tiles.first_tiles(loader, count)
-            recipe, replaced = tiles.describe(loader), loader.stats()["replaced"]
+            recipe, replaced = parts.recipe_of(loader), loader.stats()["replaced"]
         picture = sheet.draw(drawn, [shown(path) + (f", {section}" if section else ""), recipe])
         saving.save(picture, destination)
     if as_json:

@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
-from torchvision import transforms as T
 
 from feedline.cli import opening, output, parts
 from feedline.cli.preview import pixels
 from feedline.errors import SampleError, WorkerError
-from feedline.image.recognize import flatten, name_of
 from feedline.loader import Loader
 
 _SMALLEST_SHARE = 0.005  # of a soft target, that is worth naming
@@ -23,18 +21,8 @@ class Tile(NamedTuple):
 
 
 def open_for_preview(path: str, section: str | None, labels: str | None, count: int) -> Loader[Any]:
-    usual = T.Compose([T.RandomResizedCrop(224), T.RandomHorizontalFlip(), T.ToTensor()])
     options = {"batch_size": count, "shuffle": True, "on_error": "replace", "max_errors": sys.maxsize}
-    loader = opening.open_loader(path, section, labels, usual, **options)
-    if loader.num_workers:
-        loader.timeout = loader.timeout or opening.PATIENCE_SECONDS
-    return loader
-
-
-def describe(loader: Loader[Any]) -> str:
-    """The steps that made the samples."""
-    recipes = [", ".join(map(name_of, _steps(each, loader))) for each in parts.holders_of(loader.dataset)]
-    return " | ".join(dict.fromkeys(recipe or "no transform" for recipe in recipes))
+    return opening.open_loader(path, section, labels, opening.usual_transform(), **options)
 
 
 def first_tiles(loader: Loader[Any], count: int) -> list[Tile]:
@@ -59,17 +47,13 @@ def first_tiles(loader: Loader[Any], count: int) -> list[Tile]:
                     target = targets[row] if hasattr(targets, "__len__") and len(targets) == len(images) else None
                     is_sure = have_same_names or not (has_stand_ins or loader.batch_transform or setup.work.collate_fn)
                     caption = _caption(target, parts.class_names(owner) if is_sure else {})
-                    tiles.append(Tile(pixels.for_the_eye(images[row], _steps(owner, loader)), caption))
+                    tiles.append(Tile(pixels.for_the_eye(images[row], parts.steps_of(owner, loader)), caption))
                 advance(rows)
                 if len(tiles) == count:
                     break
     except (SampleError, WorkerError) as error:
         output.fail(error, output.BAD_DATA)
     return tiles
-
-
-def _steps(dataset: Any, loader: Loader[Any]) -> list[Any]:
-    return [*flatten(getattr(dataset, "transform", None)), *flatten(loader.batch_transform)]
 
 
 def _caption(target: Any, names: dict[int, str]) -> list[str]:

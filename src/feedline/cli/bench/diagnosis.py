@@ -1,0 +1,160 @@
+"""Says in plain words what limits a loader, and what to change."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from feedline.cli.bench.figures import STAGES, Figures
+from feedline.cli.output import counted
+
+_WORTH_NAMING = 0.25  # of the workers' time
+_SLOW_STORAGE = 0.4
+_IDLE = 0.5  # workers that are busy for less of the time are not the limit
+_LARGE_PIXELS = 1_000_000
+
+
+class Limit(NamedTuple):
+    kind: str
+    cause: str
+    remedy: str
+
+
+def diagnose(figures: Figures) -> list[Limit]:
+    """The most important first."""
+    later = figures.later
+    stages = sorted(STAGES, key=later.share, reverse=True)
+    stages = [stages[0], *(stage for stage in stages[1:] if later.share(stage) >= _WORTH_NAMING)]
+    limits = [*_callers_thread(figures), *(_EXPLAINERS[stage](figures) for stage in stages)]
+    if is_storage_slow(figures) and "read" not in stages:
+        limits.insert(0, _storage(figures))
+    if figures.python_steps and "transform" not in stages:
+        limits.append(_transform(figures))  # even a quick step costs the threads, and a copy of each sample
+    if figures.collate_fn and "collate" not in stages:
+        limits.append(_collation(figures))
+    return [*limits, *_settings(figures)]
+
+
+def is_storage_slow(figures: Figures) -> bool:
+    """Later runs find the files in the system's cache, which a large dataset would not fit into."""
+    return figures.as_stored.share("read") >= _SLOW_STORAGE
+
+
+def _callers_thread(figures: Figures) -> Iterator[Limit]:
+    busy = sum(figures.later.spent.values()) / (max(figures.workers, 1) * figures.later.seconds)
+    if busy >= _IDLE:
+        return
+    idle = f"The workers are busy only {busy:.0%} of the time" if figures.workers else f"Loading is {busy:.0%} of it"
+    if figures.batch_transform:
+        yield Limit(
+            "batch_transform",
+            f"batch_transform {figures.batch_transform} runs on the training loop's own thread. {idle}.",
+            "Do that work in the loop, once the batch is on the GPU.",
+        )
+    elif figures.workers:
+        yield Limit(
+            "hand-over",
+            f"{idle}: a batch of {figures.batch_size} takes longer to hand over than to make.",
+            "Use larger batches; and if samples are many small objects, return a few tensors instead.",
+        )
+
+
+def _storage(figures: Figures) -> Limit:
+    cause = f"Storage: reading took {figures.as_stored.share('read'):.0%} of the workers' time when first read"
+    if figures.is_remote:
+        return Limit(
+            "storage",
+            f"{cause}, over the network.",
+            'Use shuffle="blocks", which makes few large reads, and keep the shards on a local disk with '
+            "Tars(cache_bytes=).",
+        )
+    if figures.images is None:
+        return Limit(
+            "storage",
+            f"Copying the samples takes {figures.later.share('read'):.0%} of the workers' time; nothing is decoded.",
+            "If they are in a file on a slow disk, load it into memory or move it. Otherwise nothing is left to gain.",
+        )
+    return Limit(
+        "storage",
+        f"{cause}, and {figures.later.share('read'):.0%} once the system had cached the files.",
+        f"Unless the data fits in memory, put it on a local SSD; or raise num_workers above {figures.workers}, so that "
+        'more reads are under way; or pack it into tar shards, for feedline.Tars with shuffle="blocks".',
+    )
+
+
+def _decoding(figures: Figures) -> Limit:
+    cause, images = f"Decoding takes {figures.later.share('decode'):.0%} of the workers' time", figures.images
+    cached = "" if figures.is_cached else " If the pixels fit in memory, feedline.Cached(dataset) decodes them once."
+    if figures.native_missing:
+        remedy = f"Get the native extension into use: {figures.native_missing}."
+        return Limit("decoding", f"{cause}, all of it in Pillow.", remedy)
+    if images and (slow := sum(images.slow_formats.values())) >= 0.1:
+        which = f"about {slow:.0%} of the files ({', '.join(images.slow_formats)})"
+        return Limit("decoding", f"{cause}; Pillow decodes {which}.", f"Save those as baseline JPEG.{cached}")
+    if images and images.width * images.height >= _LARGE_PIXELS:
+        return Limit(
+            "decoding",
+            f"{cause}; the images are large, about {images.width:,}x{images.height:,}.",
+            "Store copies with a short side of about twice the crop's.",
+        )
+    return Limit("decoding", f"{cause}, which is usual for photos.", f"Only more cores make it faster.{cached}")
+
+
+def _transform(figures: Figures) -> Limit:
+    share, steps = f"{figures.later.share('transform'):.0%} of the workers' time", figures.python_steps
+    if not steps:
+        remedy = "Only more cores, a smaller image or fewer steps make it faster."
+        return Limit("transform", f"The transform takes {share}, and all of it is fused.", remedy)
+    first, slowest = next(iter(steps)), max(steps, key=steps.__getitem__)
+    others = f", nor {counted(len(steps) - 1, 'step')} after it" if len(steps) > 1 else ""
+    return Limit(
+        "unfused transform",
+        f"{first} is not fused{others}, so samples are finished in Python. The transform takes {share}; the slowest "
+        f"Python step is {slowest}, at {1000 * steps[slowest]:.2g} ms a sample.",
+        f"{figures.obstacle}." if figures.obstacle else f"Move {first} to the end of the transform, or to the GPU.",
+    )
+
+
+def _dataset(figures: Figures) -> Limit:
+    return Limit(
+        "dataset",
+        f"{figures.own_dataset or figures.source}'s own __getitem__ takes {figures.later.share('dataset'):.0%} of the "
+        "workers' time, and Feedline cannot look inside it.",
+        figures.dataset_obstacle
+        or "If it opens image files, use feedline.ImageFolder (labels= takes a CSV); if it indexes arrays, "
+        "feedline.Arrays. Otherwise profile it, and do once what is the same in every epoch.",
+    )
+
+
+def _collation(figures: Figures) -> Limit:
+    share = f"{figures.later.share('collate'):.0%} of the workers' time"
+    if figures.collate_fn is None:
+        remedy = "Return smaller samples, such as uint8, and convert them on the GPU."
+        return Limit("collation", f"Putting the samples into a batch takes {share}.", remedy)
+    return Limit(
+        "collate_fn",
+        f"collate_fn {figures.collate_fn} takes {share}, and needs the samples one by one, as Python objects.",
+        "Leave it out if the samples can be stacked, and do work on a whole batch in batch_transform= or on the GPU.",
+    )
+
+
+def _settings(figures: Figures) -> Iterator[Limit]:
+    if figures.index_obstacle:
+        yield Limit(
+            "index",
+            f"Seek points are not being kept: {figures.index_obstacle}.",
+            "Set FEEDLINE_CACHE to a folder with room, outside the data, and FEEDLINE_CACHE_BYTES high enough.",
+        )
+    if figures.workers < figures.cores and not figures.is_inline_by_choice:
+        yield Limit(
+            "workers",
+            f"num_workers={figures.workers} uses only part of the {counted(figures.cores, 'core')} here.",
+            "Leave num_workers out, and each rank takes its share.",
+        )
+
+
+_EXPLAINERS = {
+    "read": _storage,
+    "decode": _decoding,
+    "transform": _transform,
+    "dataset": _dataset,
+    "collate": _collation,
+}

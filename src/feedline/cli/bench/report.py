@@ -1,0 +1,86 @@
+"""A benchmark's report: as the plain data that `--json` prints, and for people."""
+
+import statistics
+from typing import Any
+
+from feedline.cli.bench.diagnosis import diagnose
+from feedline.cli.bench.figures import STAGES, Epoch, Figures
+from feedline.cli.output import counted, say, titled
+from feedline.storage.objects import shown
+
+_STAGE_NAMES = dict(zip(STAGES, ("reading", "decoding", "transform", "__getitem__", "collation"), strict=True))
+_UNSTEADY = 1.3  # from the slowest run to the fastest
+
+
+def summarise(path: str, figures: Figures, warned: list[str]) -> dict[str, Any]:
+    stock = [{"workers": workers, **_rates(rates)} for workers, rates in sorted(figures.stock.items())]
+    return {
+        "version": 1,
+        "path": shown(path),
+        "source": figures.source,
+        "transform": figures.recipe,
+        "samples": figures.samples,
+        "samples_timed": figures.samples_timed,
+        "bad_samples": figures.bad_samples,
+        "batch_size": figures.batch_size,
+        "cores": figures.cores,
+        "workers": figures.workers,
+        "stock": max(stock, key=lambda each: each["rate"], default=None),
+        "stock_tried": stock,
+        "as_stored": _epoch(figures.as_stored),
+        "first_epoch": _epoch(figures.first),
+        "later_epochs": _epoch(figures.later),
+        "is_indexed": figures.index_hit_rate is not None,
+        "python_steps": figures.python_steps,
+        "limits": [limit._asdict() for limit in diagnose(figures)],
+        "warnings": warned,
+    }
+
+
+def show(report: dict[str, Any]) -> None:
+    say(report["path"], "bold")
+    timed = f", of which {report['samples_timed']:,} were timed" if report["samples_timed"] < report["samples"] else ""
+    titled("Samples", [f"{report['samples']:,} ({report['source']}){timed}; {report['transform']}"])
+    workers = counted(report["workers"], "worker") if report["workers"] else "no need of workers"
+    titled("Set-up", [f"batches of {report['batch_size']:,}, {counted(report['cores'], 'core')}, {workers}"])
+    say("")
+    _show_rates(report)
+    say("")
+    shares = report["later_epochs"]["shares"]
+    titled("Time", [", ".join(f"{_STAGE_NAMES[each]} {shares[each]:.0%}" for each in STAGES if shares[each] >= 0.005)])
+    for number, limit in enumerate(report["limits"]):
+        titled("Also" if number else "Limit", [limit["cause"]])
+        titled("Change", [limit["remedy"]])
+    say("")
+    if report["bad_samples"]:
+        say(f"{counted(report['bad_samples'], 'bad sample')} left out; `feedline check` lists them all.", "red")
+    say("No model ran. If yours takes fewer samples a second than this, loading is not what holds it up.", "dim")
+
+
+def _show_rates(report: dict[str, Any]) -> None:
+    stock = report["stock"]
+    rows = {
+        "Feedline, first epoch": report["first_epoch"],
+        "Feedline, " + ("indexed" if report["is_indexed"] else "later epochs"): report["later_epochs"],
+    }
+    if stock:
+        tried = ", ".join(str(each["workers"]) for each in report["stock_tried"])
+        _row("DataLoader", stock, f"with {counted(stock['workers'], 'worker')}, the best of {tried}")
+    for title, row in rows.items():
+        _row(title, row, f"{row['rate'] / stock['rate']:.1f} times the DataLoader's" if stock else "", "bold")
+    if any(limit["kind"] == "storage" for limit in report["limits"]):
+        _row("Feedline, first reading", report["as_stored"], "before the system had cached anything")
+    if any(max(row["runs"]) > _UNSTEADY * min(row["runs"]) for row in [*rows.values(), *[stock] * bool(stock)]):
+        say("The runs differed widely: try a quiet machine, or more --seconds.", "yellow")
+
+
+def _row(title: str, row: dict[str, Any], remark: str, style: str | None = None) -> None:
+    say(f"{title:<24}{row['rate']:>10,.0f} samples/s  {remark}".rstrip(), style, indent=24)
+
+
+def _epoch(epoch: Epoch) -> dict[str, Any]:
+    return {**_rates(epoch.rates), "shares": {stage: epoch.share(stage) for stage in STAGES}}
+
+
+def _rates(rates: list[float]) -> dict[str, Any]:
+    return {"rate": statistics.median(rates), "runs": rates}
