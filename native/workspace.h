@@ -3,8 +3,10 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "image/editor.h"
+#include "image/upright.h"
 #include "jpeg/decoder.h"
 #include "seek/indexer.h"
 
@@ -15,6 +17,11 @@ struct DecodeOptions {
     uint64_t most_pixels;
     Bytes seek_entry{};  // one that came with the file, unchecked
     bool exif = false;   // turn the image upright first
+};
+
+struct Costs {
+    double read_seconds = 0, decode_seconds = 0;
+    size_t index_hits = 0, index_misses = 0;
 };
 
 // A thread's scratch memory. Each result is valid until the next call; none means that the sample is declined.
@@ -28,8 +35,14 @@ public:
     Bytes seek_entry(Bytes file, seek::Catalogue& catalogue);
     std::optional<Planes> from_pixels(const uint8_t* pixels, Size size, int channels, const Geometry& geometry,
                                       uint64_t key);
+    // Since the last call.
+    Costs take_costs() { return std::exchange(costs_, {}); }
 
 private:
+    // Plans the edits, and decodes what they need.
+    std::optional<Orientation> decode(Bytes file, const Geometry& geometry, uint64_t key, DecodeOptions options);
+
+    Costs costs_;
     Buffer<uint8_t> file_, stored_;
     jpeg::Decoder decoder_;
     seek::Indexer indexer_;

@@ -49,8 +49,8 @@ def test_each_bad_file_is_logged_once_and_counted(damaged, caplog):
         list(loader), list(loader)
     assert [sum(f"{index:03}/image.jpg" in message for message in caplog.messages) for index in BAD] == [1] * 4
     stats = loader.stats()
-    assert stats.pop("wait_seconds") > 0
-    assert stats == {"batches": 8, "samples": 48, "replaced": 8, "errors": 4}
+    assert stats["wait_seconds"] > 0
+    assert stats.items() >= {"batches": 8, "samples": 48, "replaced": 8, "errors": 4}.items()
 
 
 def test_one_bad_sample_past_the_cap_is_an_error(damaged):

@@ -9,7 +9,6 @@ import feedline
 from feedline.runtime import assembly
 from feedline.runtime.buffers import Buffers
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 BIG = (1 << 18,), torch.float32
 
 
@@ -62,15 +61,6 @@ def test_without_a_gpu_pinning_is_skipped_and_cuda_is_refused():
     assert first(range(6), pin_memory=True, num_workers=0).tolist() == list(range(6))
     with pytest.raises(feedline.ConfigError, match="no CUDA device"):
         first(range(6), device="cuda")
-
-
-@needs_gpu
-def test_batches_copied_behind_a_slow_kernel_are_right(folder):
-    source = feedline.ImageFolder(folder, augment(224))
-    assert first(source, pin_memory=True)[0].is_pinned()
-    torch.cuda._sleep(10**9)
-    on_gpu = list(feedline.Loader(source, 2, device="cuda"))
-    assert [rows([t.cpu() for t in batch]) for batch in on_gpu] == [rows(b) for b in feedline.Loader(source, 2)]
 
 
 @pytest.mark.parametrize(

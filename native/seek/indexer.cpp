@@ -38,7 +38,8 @@ bool Indexer::find(Bytes file, jpeg::Decoder& decoder, Catalogue* catalogue, Byt
     found_ = {entry, size};
 
     if (offered.size == size) std::memcpy(entry, offered.data, size);
-    if ((offered.size == size && is_sound()) || (catalogue->fetch(name.key, size, entry) && is_sound())) {
+    had_entry_ = (offered.size == size && is_sound()) || (catalogue->fetch(name.key, size, entry) && is_sound());
+    if (had_entry_) {
         jpeg::SeekPoint* const points = points_.reserve(count);
         for (size_t point = 0; point < count; ++point)
             std::memcpy(points + point, packed + point * kPointBytes, kPointBytes);

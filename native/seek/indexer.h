@@ -17,8 +17,11 @@ public:
     bool find(Bytes file, jpeg::Decoder& decoder, Catalogue* catalogue, Bytes offered, jpeg::SeekIndex& index);
     // The entry of the last file that `find` succeeded on with a catalogue; empty if that file gets none.
     Bytes entry() const { return found_; }
+    // Whether that entry was found, and not made.
+    bool had_entry() const { return had_entry_; }
 
 private:
+    bool had_entry_ = false;
     Bytes found_;
     Buffer<uint8_t> entry_;
     Buffer<jpeg::SeekPoint> points_;

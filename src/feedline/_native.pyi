@@ -90,5 +90,8 @@ def warp(
 ) -> bool:
     """Pillow's bilinear or bicubic affine transform of (H, W, C) pixels. Declines a matrix with absurd numbers."""
 
+def take_costs() -> tuple[float, float, int, int]:
+    """This thread's seconds of reading and of decoding, and its index hits and misses, since the last call."""
+
 def set_vectorised(wanted: bool, /) -> bool:
     """Choose between AVX2 and portable code for the whole process. Returns whether AVX2 is now in use."""

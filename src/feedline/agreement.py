@@ -55,7 +55,7 @@ def _report(setup: Setup, state: dict[str, Any]) -> dict[str, Any]:
         # By a worker, so that what the dataset opens on first use is not inherited by the later ones.
         work = dataclasses.replace(setup.work, workers=min(setup.work.workers, 1))
         with contextlib.closing(engine_for(work)(work)) as engine:
-            map_tensors(note, engine.submit(step)())
+            map_tensors(note, engine.submit(step, None).wait().batch)
         report["first batch"] = digest(*hashes)
     return report | {_SHARE: plan.rank}
 

@@ -23,7 +23,7 @@ _COLLATE_REMEDY = "collate_fn needs the samples one by one; use batch_transform=
 def describe(setup: Setup) -> str:
     plan, work = setup.plan, setup.work
     lines = [
-        f"Source: {type(work.reader.dataset).__name__}, {plan.order.size:,} samples.",
+        f"Source: {type(work.reader.origin).__name__}, {plan.order.size:,} samples.",
         f"Order: {plan.order.describe()}, seed {plan.order.seed}; {_TAILS[plan.tail]}.",
         f"Steps: {plan.count():,} an epoch, of {plan.batch_size} samples on data-parallel rank {plan.rank} of "
         f"{plan.ranks} (global batch {plan.global_batch_size}).",
@@ -46,6 +46,9 @@ def describe(setup: Setup) -> str:
         lines.append(f"Runs on: {work.workers} thread(s), writing straight into the batch.")
     else:
         lines.append(f"Runs on: {work.workers} worker process(es).")
+    if setup.delivery.gpu is not None and work.reads:
+        form = "" if setup.delivery.pixel_table is None else " as uint8, and normalised there"
+        lines.append(f"Delivery: copied to {setup.delivery.gpu} on a side stream{form}.")
     if work.worker_init_fn is not None and engine in (Inline, Threads):
         lines.append("worker_init_fn is not called, since there is no worker process.")
     return "\n".join(lines)

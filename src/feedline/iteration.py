@@ -4,6 +4,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -13,12 +14,14 @@ from feedline.errors import SampleError
 from feedline.plan import Plan, Step
 from feedline.runtime.delivery import Delivery
 from feedline.runtime.feed import Feed
+from feedline.runtime.made import Made
 from feedline.runtime.samplewise import run_on_batch
 from feedline.runtime.seeding import globals_kept
-from feedline.runtime.stand_ins import Patched
+from feedline.runtime.upload import Upload
 from feedline.runtime.work import Work
 from feedline.stages import Part, keep
 from feedline.tally import Tally
+from feedline.timing import TRANSFORM, Recording
 
 
 @dataclass(frozen=True)
@@ -32,23 +35,42 @@ class Setup:
     delivery: Delivery
     tally: Tally
 
-    def finish(self, batch: Any, step: Step) -> Any:
-        batch, faults = batch if isinstance(batch, Patched) else (batch, [])
+    @cached_property
+    def transforms_late(self) -> bool:
+        """Whether the caller's thread has more to do to a batch."""
+        mixes = self.work.mixer is not None and not self.work.is_native
+        return self.work.reads and (mixes or self.batch_transform is not None)
+
+    def upload_early(self, feed: Feed) -> Upload | None:
+        """Start on the next batch's copy, so that it overlaps the step also in a loop that waits for each one."""
+        if self.delivery.gpu is None or self.transforms_late or self.part != "all" or (made := feed.peek()) is None:
+            return None
+        return Upload(made.batch, self.delivery.gpu)
+
+    def finish(self, made: Made, step: Step, early: Upload | None) -> Any:
+        batch, faults, costs = made
+        self.tally.spend(costs)
         if faults:
             self.tally.note(faults, self.plan.order.size)
-        if self.work.mixer is not None and self.work.reads and not self.work.is_native:
-            batch = self.work.mixer(batch, step, in_place=False)  # the user's collate may return its dataset's memory
-        if self.batch_transform is not None and self.work.reads:
-            with globals_kept():
-                arguments = batch if isinstance(batch, tuple | list) else [batch]
-                batch = run_on_batch(step, "batch_transform", self.batch_transform, *arguments)
-        batch = self.delivery.deliver(keep(self.part, batch))
+        if self.transforms_late:
+            with Recording(TRANSFORM) as late_costs:
+                batch = self._transformed(batch, step)
+            self.tally.spend([late_costs])
+        batch = self.delivery.deliver(keep(self.part, batch), early)
         if self.plan.tail != "mask":
             return batch
         valid = torch.arange(len(step.indices), device="cpu") < step.real
         for fault in faults:
             valid[fault.row] = False
         return batch, self.delivery.move(valid)
+
+    def _transformed(self, batch: Any, step: Step) -> Any:
+        if self.batch_transform is None:
+            assert self.work.mixer is not None
+            return self.work.mixer(batch, step, in_place=False)  # the user's collate may return its dataset's memory
+        with globals_kept():
+            arguments = batch if isinstance(batch, tuple | list) else [batch]
+            return run_on_batch(step, "batch_transform", self.batch_transform, *arguments)
 
 
 class Owner(Protocol):
@@ -73,6 +95,7 @@ class Iteration(Iterator[Any]):
         self._cursor = loader._cursor
         self._setup: Setup | None = None
         self._feed: Feed | None = None
+        self._early: Upload | None = None
         self._place = Place(0, 0)
         self._jumps_seen = self._requests_seen = 0
         self._handed_over = 0
@@ -112,7 +135,7 @@ class Iteration(Iterator[Any]):
 
     def close(self) -> None:
         """Stop the workers. A further `next` starts new ones."""
-        feed, self._feed = self._feed, None
+        feed, self._feed, self._early = self._feed, None, None
         if feed is not None:
             feed.close()
 
@@ -126,14 +149,15 @@ class Iteration(Iterator[Any]):
     def _take(self, setup: Setup) -> tuple[Any, Step]:
         if self._feed is None:
             self._feed = self._claim(setup.work)
-        step, wait = self._feed.take(setup.plan, *self._place)
+        step, coming = self._feed.take(setup.plan, *self._place)
         try:
-            batch = setup.finish(wait(), step)
+            batch = setup.finish(coming.wait(), step, self._early)
         except SampleError:
             # As with a DataLoader, a caller that catches the error and asks again gets the batch after.
             self._place = Place(step.epoch, step.end)
             raise
         self._place = Place(step.epoch, step.end)
+        self._early = setup.upload_early(self._feed) if step.steps_left else None
         return batch, step
 
     def _claim(self, work: Work) -> Feed:

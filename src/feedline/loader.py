@@ -180,14 +180,14 @@ class Loader(Generic[_Sample]):
 
     def check_ranks(self) -> None:
         """Raise on every rank, naming those that differ, unless all see the same data. Every rank must call it."""
-        agreement.check_ranks(lambda: (self._setup(), self.state_dict()))
+        agreement.check_ranks(lambda: (self._setup(may_send_pixels=False), self.state_dict()))
 
     def explain(self) -> str:
         """What runs natively, what does not, and why."""
         return describe(self._setup())
 
     def stats(self) -> dict[str, Any]:
-        """Counts of what this rank has been handed, stand-ins and bad samples among them, and how long it waited."""
+        """Totals for the batches that this rank has been handed: counts, and where their time went."""
         return self._tally.stats()
 
     def close(self) -> None:
@@ -223,7 +223,7 @@ class Loader(Generic[_Sample]):
             self._cursor.set_epoch(epoch)
         return self._cursor
 
-    def _setup(self) -> Setup:
+    def _setup(self, may_send_pixels: bool = True) -> Setup:
         plan = self._plan()
         delivery = Delivery.here(self._dtype, self._channels_last, self._device, self.pin_memory)
         mixer = self.batch_transform._mixer(plan.order.seed) if type(self.batch_transform) is Mixup else None
@@ -231,8 +231,9 @@ class Loader(Generic[_Sample]):
         is_final = self.batch_transform is None
         part = part_for(self._sharding.topology(), self._split_stages)
         has_collate = self.collate_fn is not None and self.collate_fn is not default_collate
+        dataset = self._extent.dataset(self._cursor.upcoming_epoch)
         work = Work(
-            reader=reader_for(self._extent.dataset(self._cursor.upcoming_epoch), self._dtype if is_final else None),
+            reader=reader_for(dataset, self._dtype if is_final else None),
             reads=part != "nothing",
             collate_fn=self.collate_fn if has_collate else scaling_method(self._dataset, "collate"),
             stand_ins=plan.order if self._tally.replaces else None,
@@ -249,6 +250,10 @@ class Loader(Generic[_Sample]):
         )
         if self._num_workers is None and not work.is_native and multiprocessing.current_process().daemon:
             work = dataclasses.replace(work, workers=0)  # such a process may have no children
+        sends_inputs = may_send_pixels and delivery.gpu is not None and part in ("all", "inputs")
+        if sends_inputs and is_final and work.is_native and work.reader.pixel_table is not None:
+            delivery = dataclasses.replace(delivery, pixel_table=work.reader.pixel_table)
+            work = dataclasses.replace(work, reader=reader_for(dataset, torch.uint8))
         return Setup(plan, work, None if mixer else self.batch_transform, part, delivery, self._tally)
 
     def _follow_trainer(self, plan: Plan) -> None:

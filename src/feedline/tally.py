@@ -1,10 +1,12 @@
 """Counts what a loader has handed over, and holds its bad samples to a limit."""
 
 import logging
+import operator
 from typing import Any
 
 from feedline.errors import ConfigError, SampleError, whole_number
 from feedline.runtime.stand_ins import Fault
+from feedline.timing import INDEX_HITS, INDEX_MISSES, STAGES, Costs, no_costs
 
 _log = logging.getLogger("feedline")
 _LEAST_DEFAULT_LIMIT = 100
@@ -21,11 +23,16 @@ class Tally:
         self._bad: set[int] = set()
         self._batches = self._samples = self._replaced = 0
         self._wait_seconds = 0.0
+        self._costs = no_costs()
 
     def count(self, samples: int, wait_seconds: float) -> None:
         self._batches += 1
         self._samples += samples
         self._wait_seconds += wait_seconds
+
+    def spend(self, costs: list[Costs]) -> None:
+        for each in costs:
+            self._costs = list(map(operator.add, self._costs, each))
 
     def note(self, faults: list[Fault], source_size: int) -> None:
         limit = max(_LEAST_DEFAULT_LIMIT, source_size // 100) if self._limit is None else self._limit
@@ -41,10 +48,13 @@ class Tally:
         self._replaced += len(faults)
 
     def stats(self) -> dict[str, Any]:
+        lookups = self._costs[INDEX_HITS] + self._costs[INDEX_MISSES]
         return {
             "batches": self._batches,
             "samples": self._samples,
             "replaced": self._replaced,
             "errors": len(self._bad),
             "wait_seconds": self._wait_seconds,
+            **{f"{name}_seconds": self._costs[stage] for stage, name in enumerate(STAGES)},
+            "index_hit_rate": self._costs[INDEX_HITS] / lookups if lookups else None,
         }

@@ -12,6 +12,7 @@ from typing import IO, Any
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from feedline.image.depth import is_deep, to_eight_bits
+from feedline.timing import DECODE, spent_on
 
 MOST_FILE_BYTES = 1 << 30
 _NO_PIXEL_LIMIT = 2**63
@@ -47,6 +48,7 @@ def most_pixels() -> int:
     return _NO_PIXEL_LIMIT if setting is None else int(min(max(2 * setting, 0), _NO_PIXEL_LIMIT))
 
 
+@spent_on(DECODE)
 def open_image(file: File) -> Image.Image:
     """The first frame, read in full, in the file's own mode."""
     with open_header(file) as image:
@@ -57,6 +59,7 @@ def open_image(file: File) -> Image.Image:
         return image
 
 
+@spent_on(DECODE)
 def open_rgb(file: File, exif: bool = False) -> Image.Image:
     """Pillow's `convert("RGB")`, except that deep grey is scaled. With `exif`, the image is turned upright."""
     image = open_image(file)

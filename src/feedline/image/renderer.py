@@ -18,6 +18,7 @@ from feedline.image.decoding import File, InMemory, most_pixels
 from feedline.image.extension import native_missing
 from feedline.image.seek_store import SeekStore
 from feedline.keys import Keys
+from feedline.timing import TRANSFORM, note_native, spent_on
 
 if TYPE_CHECKING:
     from feedline._native import Catalogue, Pipeline
@@ -70,7 +71,9 @@ class Renderer:
 
             with contextlib.suppress(ValueError):  # a step with absurd numbers
                 self._pipeline = _native.Pipeline(geometry, self._table, exif)
+            self._take_costs = _native.take_costs
 
+    @spent_on(TRANSFORM)
     def files(
         self, paths: Files, indices: Indices, keys: Keys, out: NDArray[Any], rows: Indices, done: NDArray[np.uint8]
     ) -> None:
@@ -86,6 +89,7 @@ class Renderer:
                     sample = self._pipeline.files(paths.prefix, paths.names, paths.offsets, indices, *rest)
                 else:
                     sample = self._pipeline.in_memory([paths[index] for index in indices.tolist()], *rest)
+                note_native(*self._take_costs())
                 if sample == len(indices):
                     break
             path, only = paths[int(indices[sample])], slice(sample, sample + 1)
@@ -97,6 +101,7 @@ class Renderer:
         if self._store:
             self._store.tidy()
 
+    @spent_on(TRANSFORM)
     def arrays(self, images: NDArray[np.uint8], indices: Indices, keys: Keys, out: NDArray[Any], rows: Indices) -> None:
         """Like `files`, for (N, H, W, C) pixels."""
         sample = 0
@@ -110,20 +115,24 @@ class Renderer:
             out[rows[sample]] = result
             sample += 1
 
+    @spent_on(TRANSFORM)
     def file(self, path: File, key: int) -> NDArray[Any]:
         """A new (C, H, W) array: contiguous with a table, channels-last without one."""
         with blaming(path):
             result = None
-            if self._pipeline and isinstance(path, InMemory):
-                result = self._pipeline.one_in_memory(path, key, *self._decode_options())
-            elif self._pipeline and isinstance(path, str):
-                result = self._pipeline.file(os.fsencode(path), key, *self._decode_options())
+            if self._pipeline:
+                if isinstance(path, InMemory):
+                    result = self._pipeline.one_in_memory(path, key, *self._decode_options())
+                else:
+                    result = self._pipeline.file(os.fsencode(path), key, *self._decode_options())
+                note_native(*self._take_costs())
             if result is None:
                 return self.array(reference.to_pixels(reference.open_rgb(path, self._exif)), key)
         if self._store:
             self._store.tidy()
         return self._typed(result)
 
+    @spent_on(TRANSFORM)
     def array(self, image: NDArray[np.uint8], key: int) -> NDArray[Any]:
         """Like `file`, for (H, W, C) pixels."""
         if self._pipeline and (result := self._pipeline.array(image, key)) is not None:

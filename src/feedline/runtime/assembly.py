@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from feedline.errors import SampleError
 from feedline.plan import Step
 from feedline.runtime.buffers import Buffers
-from feedline.runtime.stand_ins import Fault, patched, read_or_replace
+from feedline.runtime.made import Made
+from feedline.runtime.stand_ins import Fault, read_or_replace
 from feedline.runtime.work import Work
 from feedline.sources.protocol import Run, Watch
+from feedline.timing import READ, TRANSFORM, Costs, Recording
 
 
 class Assembly:
@@ -21,6 +23,7 @@ class Assembly:
         self._reader, self._mixer, self._step = work.reader, work.mixer, step
         self._stand_ins = work.stand_ins
         self._faults: list[Fault] = []
+        self._costs: list[Costs] = []
         fields, self._bare = work.reader.layout
         self._tensors: list[torch.Tensor] = []
         self._columns: list[NDArray[Any]] = []
@@ -38,17 +41,23 @@ class Assembly:
 
     def fill(self, start: int, stop: int, watch: Watch) -> None:
         step, rows = self._step, np.arange(start, stop, dtype=np.int64)
-        try:
-            self._reader.fill(Run(self._columns, rows, step.indices[start:stop], step.keys[start:stop], watch))
-        except SampleError:
-            if self._stand_ins is None:
-                raise
-            for row in range(start, stop):
-                read_or_replace(partial(self._fill_row, row, watch), step, row, self._stand_ins, self._faults)
+        with Recording(READ) as costs:
+            self._costs.append(costs)
+            try:
+                self._reader.fill(Run(self._columns, rows, step.indices[start:stop], step.keys[start:stop], watch))
+            except SampleError:
+                if self._stand_ins is None:
+                    raise
+                for row in range(start, stop):
+                    read_or_replace(partial(self._fill_row, row, watch), step, row, self._stand_ins, self._faults)
 
-    def batch(self) -> Any:
+    def made(self) -> Made:
         batch = self._tensors[0] if self._bare else self._tensors
-        return patched(batch if self._mixer is None else self._mixer(batch, self._step, in_place=True), self._faults)
+        if self._mixer is not None:
+            with Recording(TRANSFORM) as costs:
+                batch = self._mixer(batch, self._step, in_place=True)
+            self._costs.append(costs)
+        return Made(batch, sorted(self._faults), self._costs)
 
     def _fill_row(self, row: int, watch: Watch, index: int) -> None:
         rows, indices = np.array([row], np.int64), np.array([index], np.int64)

@@ -1,12 +1,14 @@
 """The form in which a batch is handed over: its dtype, memory format and device."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from feedline.errors import ConfigError
 from feedline.runtime.structure import like, map_tensors
+from feedline.runtime.upload import Upload, looked_up
 
 _DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64)}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -18,6 +20,7 @@ class Delivery:
     channels_last: bool
     device: torch.device | None
     pinned_for: torch.device | None
+    pixel_table: torch.Tensor | None = None  # set if the inputs travel as uint8, and are looked up in this on the GPU
 
     @staticmethod
     def here(dtype: torch.dtype | None, channels_last: bool, device: torch.device | None, pin: bool) -> "Delivery":
@@ -33,11 +36,22 @@ class Delivery:
         gpu = device if has_index else torch.device("cuda", torch.cuda.current_device())
         return Delivery(dtype, channels_last, gpu if to_cuda else device, gpu)
 
-    def deliver(self, batch: Any) -> Any:
+    @cached_property
+    def gpu(self) -> torch.device | None:
+        return self.device if self.device is not None and self.device.type == "cuda" else None
+
+    def deliver(self, batch: Any, early: Upload | None = None) -> Any:
+        """`early` is an upload that was begun ahead of time, of this batch or of one that is no longer wanted."""
+        if self.gpu is None:
+            return self.move(self._convert_inputs(batch))
+        upload = early if early is not None and early.source is batch else Upload(batch, self.gpu)
+        batch = self.move(upload.result())
+        if self.pixel_table is not None:
+            is_bare = isinstance(batch, torch.Tensor)
+            inputs = looked_up(batch if is_bare else batch[0], self._table_on_gpu)
+            batch = inputs if is_bare else like(batch, [inputs, *batch[1:]])
         # What the native path has not converted already is quicker to convert on the device.
-        if self.device is not None and self.device.type == "cuda":
-            return self._convert_inputs(self.move(batch))
-        return self.move(self._convert_inputs(batch))
+        return self._convert_inputs(batch)
 
     def move(self, value: Any) -> Any:
         if self.device is not None and self.device.type != "cpu":
@@ -45,6 +59,11 @@ class Delivery:
         if self.pinned_for is not None:
             return map_tensors(lambda part: part.pin_memory(), value, "pin_memory")
         return value
+
+    @cached_property
+    def _table_on_gpu(self) -> torch.Tensor:
+        assert self.pixel_table is not None
+        return self.pixel_table.contiguous().to(self.gpu)
 
     def _convert_inputs(self, batch: Any) -> Any:
         if self.dtype is None and not self.channels_last:

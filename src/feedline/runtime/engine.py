@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from feedline.errors import WorkerError
 from feedline.plan import Step
 from feedline.runtime.assembly import Assembly
 from feedline.runtime.buffers import Buffers
+from feedline.runtime.made import Coming, Made
 from feedline.runtime.samplewise import Samplewise
 from feedline.runtime.seeding import globals_kept
 from feedline.runtime.work import Work
@@ -20,8 +21,8 @@ class Engine(Protocol):
     reads_across_epochs: bool
     outlives_epoch: bool
 
-    def submit(self, step: Step, supply: Supply | None) -> Callable[[], Any]:
-        """Start on a batch. The result waits for it and returns it, or raises its error."""
+    def submit(self, step: Step, supply: Supply | None) -> Coming:
+        """Start on a batch."""
 
     def close(self) -> None:
         """Stop, leaving nothing running."""
@@ -33,14 +34,17 @@ class Pending:
     def __init__(self) -> None:
         self._ready = threading.Lock()
         self._ready.acquire()
-        self._batch: Any = None
+        self._batch: Made | None = None
         self._error: BaseException | None = None
 
-    def settle(self, batch: Any, error: BaseException | None = None) -> None:
+    def settle(self, batch: Made | None, error: BaseException | None = None) -> None:
         self._batch, self._error = batch, error
         self._ready.release()
 
-    def wait(self, timeout: float, stuck_on: Callable[[], str]) -> Any:
+    def peek(self) -> Made | None:
+        return self._batch
+
+    def wait(self, timeout: float, stuck_on: Callable[[], str]) -> Made:
         if not self._ready.acquire(timeout=min(timeout, threading.TIMEOUT_MAX) or -1):
             raise WorkerError(
                 f"Timed out after {timeout:g} s waiting for {stuck_on()}; check the storage that it lies on, or raise "
@@ -49,6 +53,7 @@ class Pending:
         batch, self._batch = self._batch, None
         if self._error is not None:
             raise self._error
+        assert batch is not None
         return batch
 
 
@@ -64,22 +69,22 @@ class Inline:
             None if work.is_native else Samplewise(work.reader, work.collate_fn, work.stand_ins, self._buffers)
         )
 
-    def submit(self, step: Step, supply: Supply | None) -> Callable[[], Any]:
-        def make() -> Any:
+    def submit(self, step: Step, supply: Supply | None) -> Coming:
+        def make() -> Made:
             with supplied(supply):
                 return self._batch(step)
 
-        return make if supply else lambda: self._batch(step)
+        return Coming(make if supply else lambda: self._batch(step))
 
     def close(self) -> None:
         pass
 
-    def _batch(self, step: Step) -> Any:
+    def _batch(self, step: Step) -> Made:
         if not self._work.reads:
-            return None
+            return Made(None, [], [])
         if self._samplewise is not None:
             with globals_kept():
                 return self._samplewise.batch(step, [0], 0)
         assembly = Assembly(self._work, self._buffers, step)
         assembly.fill(0, len(step.indices), Watch())
-        return assembly.batch()
+        return assembly.made()

@@ -6,10 +6,10 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from feedline.plan import Plan, Step
 from feedline.runtime.engine import Engine, Inline
+from feedline.runtime.made import Coming, Made
 from feedline.runtime.processes import Processes
 from feedline.runtime.read_ahead import ReadAhead
 from feedline.runtime.threads import Threads
@@ -43,7 +43,7 @@ class Feed:
         self._expected: tuple[Plan, int, int] | None = None
         self._following: tuple[Plan, int, int] | None = None  # the place after the last step taken
         self._steps: Iterator[Step] = iter(())
-        self._under_way: deque[tuple[Step, Callable[[], Any]]] = deque()
+        self._under_way: deque[tuple[Step, Coming]] = deque()
         self._engine = engine_for(work)(work)
         self.outlives_epoch = self._engine.outlives_epoch
         _open.add(self)
@@ -51,8 +51,8 @@ class Feed:
     def serves(self, work: Work) -> bool:
         return self._engine is not None and self._owner == os.getpid() and self._signature == work.signature()
 
-    def take(self, plan: Plan, epoch: int, position: int) -> tuple[Step, Callable[[], Any]]:
-        """The step that starts at this place, and what waits for its batch. Asking in order is what makes it quick."""
+    def take(self, plan: Plan, epoch: int, position: int) -> tuple[Step, Coming]:
+        """The step that starts at this place, and its batch. Asking in order is what makes it quick."""
         engine = self._engine
         assert engine is not None
         is_remote = self._work.reads and self._work.reader.is_remote
@@ -69,10 +69,14 @@ class Feed:
         for step in itertools.islice(self._steps, engine.depth + 1 - len(self._under_way)):
             supply = None if self._read_ahead is None else self._read_ahead.next_supply()
             self._under_way.append((step, engine.submit(step, supply)))
-        step, wait = self._under_way.popleft()
+        step, coming = self._under_way.popleft()
         self._following = (plan, epoch, step.end) if step.steps_left else (plan, epoch + 1, 0)
         self._expected = self._following if step.steps_left or reads_across_epochs else None
-        return step, wait
+        return step, coming
+
+    def peek(self) -> Made | None:
+        """The batch after the last one taken, if it is ready."""
+        return self._under_way[0][1].peek() if self._under_way else None
 
     def _follow(self, plan: Plan, epoch: int, position: int) -> None:
         if self._read_ahead is not None and self._following == (plan, epoch, position):

@@ -9,7 +9,6 @@ import shutil
 import signal
 import threading
 import time
-from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from queue import SimpleQueue
 from typing import Any
@@ -23,6 +22,7 @@ from feedline.runtime.channel import Channel
 from feedline.runtime.engine import Pending
 from feedline.runtime.failures import Failure
 from feedline.runtime.handles import read_offsets
+from feedline.runtime.made import Coming, Made
 from feedline.runtime.samplewise import BETWEEN_SAMPLES, name_batch
 from feedline.runtime.work import Work
 from feedline.runtime.worker import GRACE_SECONDS, Assignment, serve
@@ -41,7 +41,7 @@ class Processes:
         if multiprocessing.current_process().daemon:
             raise ConfigError("A daemonic process may not start workers of its own; use num_workers=0 here.")
         progress = context.RawArray("q", [BETWEEN_SAMPLES] * work.workers)
-        assignment = Assignment(work.reader.dataset, work.collate_fn, work.worker_init_fn, work.stand_ins, progress)
+        assignment = Assignment(work.reader.origin, work.collate_fn, work.worker_init_fn, work.stand_ins, progress)
         offsets = read_offsets(assignment.dataset) if context.get_start_method() == "fork" else {}
         buffers = Buffers(work.pinned_for)
         self._workers: list[_Link] = []
@@ -56,7 +56,7 @@ class Processes:
             raise
         self._turns = itertools.cycle(self._workers)
 
-    def submit(self, step: Step, supply: Supply | None) -> Callable[[], Any]:
+    def submit(self, step: Step, supply: Supply | None) -> Coming:
         return next(self._turns).request(step, supply)
 
     def close(self) -> None:
@@ -95,13 +95,13 @@ class _Link:
             self._threads.append(threading.Thread(target=job, name=self._process.name, daemon=True))
             self._threads[-1].start()
 
-    def request(self, step: Step, supply: Supply | None) -> Callable[[], Any]:
+    def request(self, step: Step, supply: Supply | None) -> Coming:
         pending = Pending()
         self._expected.put((step, pending))
         self._outbox.put(pickle.dumps((step, supply is not None), pickle.HIGHEST_PROTOCOL))
         if supply is not None:
             self._outbox.put(supply)
-        return lambda: pending.wait(self._work.timeout, lambda: self._busy_with(step, supply))
+        return Coming(lambda: pending.wait(self._work.timeout, lambda: self._busy_with(step, supply)), pending.peek)
 
     def end(self, deadline: float) -> None:
         self._expected.put(None)
@@ -137,7 +137,7 @@ class _Link:
             pending.settle(*self._answer(step, buffers))
             del expected, pending  # or an idle thread would hold on to a batch
 
-    def _answer(self, step: Step, buffers: Buffers) -> tuple[Any, BaseException | None]:
+    def _answer(self, step: Step, buffers: Buffers) -> tuple[Made | None, BaseException | None]:
         try:
             self.channel.wait_unless_gone(self._process.is_alive)
             answer = self.channel.receive(buffers)

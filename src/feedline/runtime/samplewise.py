@@ -10,9 +10,11 @@ from feedline.plan import Step
 from feedline.runtime.buffers import Buffers
 from feedline.runtime.collate import default_collator
 from feedline.runtime.failures import named
+from feedline.runtime.made import Made
 from feedline.runtime.seeding import global_states, seed_globals, were_drawn_from
-from feedline.runtime.stand_ins import Fault, patched, read_or_replace
+from feedline.runtime.stand_ins import Fault, read_or_replace
 from feedline.sources.protocol import Reader
+from feedline.timing import COLLATE, Recording
 
 BETWEEN_SAMPLES = -1
 
@@ -26,14 +28,17 @@ class Samplewise:
         self._draws_together = False
         self._faults: list[Fault] = []
 
-    def batch(self, step: Step, progress: MutableSequence[int], slot: int) -> Any:
+    def batch(self, step: Step, progress: MutableSequence[int], slot: int) -> Made:
         """The collated batch. Meanwhile `progress[slot]` is the index being read. The generators are left keyed."""
         self._faults = []
-        if self._reader.reads_together:
-            samples = self._together(step, progress, slot)
-        else:
-            samples = self._one_by_one(self._reader.sample, step, progress, slot)
-        return patched(run_on_batch(step, "collate", self._collate, samples), self._faults)
+        with Recording(self._reader.sample_stage) as reading:
+            if self._reader.reads_together:
+                samples = self._together(step, progress, slot)
+            else:
+                samples = self._one_by_one(self._reader.sample, step, progress, slot)
+        with Recording(COLLATE) as collating:
+            batch = run_on_batch(step, "collate", self._collate, samples)
+        return Made(batch, self._faults, [reading, collating])
 
     def _one_by_one(
         self, read: Callable[[int, int], Any], step: Step, progress: MutableSequence[int], slot: int

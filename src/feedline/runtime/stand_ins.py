@@ -1,7 +1,8 @@
 """What `on_error="replace"` puts in a bad sample's place. A released seed keeps these choices."""
 
+import errno
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,20 +21,12 @@ class Fault(NamedTuple):
     message: str
 
 
-class Patched(NamedTuple):
-    """A batch that holds stand-ins."""
-
-    batch: Any
-    faults: list[Fault]
-
-
-def patched(batch: Any, faults: list[Fault]) -> Any:
-    return Patched(batch, sorted(faults)) if faults else batch
-
-
 def is_the_samples_fault(error: Exception) -> bool:
     """Not so for a lost connection or a lack of memory: a stand-in for those would differ from run to run."""
-    if isinstance(error, MemoryError | ConnectionError | TimeoutError):
+    cause = (error.__cause__ or error) if isinstance(error, SampleError) else error
+    if isinstance(cause, MemoryError | ConnectionError | TimeoutError):
+        return False
+    if isinstance(cause, OSError) and cause.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
         return False
     return isinstance(error, SampleError) or not isinstance(error, FeedlineError)
 

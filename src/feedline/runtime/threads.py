@@ -4,12 +4,12 @@ import threading
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any
 
 from feedline.plan import Step
 from feedline.runtime.assembly import Assembly
 from feedline.runtime.buffers import Buffers
 from feedline.runtime.engine import Pending
+from feedline.runtime.made import Coming
 from feedline.runtime.samplewise import name_batch
 from feedline.runtime.work import Work
 from feedline.sources.protocol import Watch
@@ -39,12 +39,12 @@ class Threads:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, step: Step, supply: Supply | None) -> Callable[[], Any]:
+    def submit(self, step: Step, supply: Supply | None) -> Coming:
         starts = range(0, len(step.indices), self._run_length)
         job = _Job(step, supply, starts, lambda: Assembly(self._work, self._buffers, step))
         for start in starts:
             self._runs.put((job, start))
-        return lambda: job.pending.wait(self._work.timeout, lambda: job.stuck_on(self._work))
+        return Coming(lambda: job.pending.wait(self._work.timeout, lambda: job.stuck_on(self._work)), job.pending.peek)
 
     def close(self) -> None:
         self._closed = True
@@ -89,7 +89,7 @@ class _Job:
         try:
             if self._errors or finished is None:
                 raise self._errors[min(self._errors)]  # the same error, however the threads fell
-            batch = finished.batch()
+            batch = finished.made()
         except BaseException as error:
             self.pending.settle(None, error)
         else:

@@ -29,6 +29,7 @@ from feedline.runtime.channel import Channel
 from feedline.runtime.collate import stacker
 from feedline.runtime.failures import Failure
 from feedline.runtime.handles import reopen
+from feedline.runtime.made import Made
 from feedline.runtime.samplewise import Samplewise, name_batch
 from feedline.runtime.seeding import seed_globals
 from feedline.sources.adopt import reader_for
@@ -119,7 +120,7 @@ class _Worker:
         self.reader: Reader = reader_for(assignment.dataset)
         self._samplewise = Samplewise(self.reader, assignment.collate_fn, assignment.stand_ins, buffers)
 
-    def batch(self, step: Step) -> Any:
+    def batch(self, step: Step) -> Made:
         if step.epoch != self._epoch:
             self._epoch = step.epoch
             self.reader.begin_epoch()

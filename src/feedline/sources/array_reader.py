@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
@@ -15,6 +16,7 @@ from feedline.sources.array_forms import Form, form_for, in_form, row_of
 from feedline.sources.columns import Array, Column, fingerprint_of
 from feedline.sources.pixels import PixelReader, as_pixels
 from feedline.sources.protocol import Layout, Reader, Run
+from feedline.timing import TRANSFORM, spent_on
 
 
 class ArrayReader(Reader):
@@ -51,10 +53,7 @@ class ArrayReader(Reader):
                 column.gather(run.indices, out, run.rows)
                 continue
             block = column.values[run.indices].astype(column.values.dtype.newbyteorder("="), copy=False)
-            with np.errstate(all="ignore"):  # torch is silent about overflow and NaN
-                for operation in self._arithmetic.operations:
-                    block = operation(block)
-            out[run.rows] = block
+            out[run.rows] = _computed(self._arithmetic, block)
 
     def fingerprint(self) -> str:
         self._fingerprint = self._fingerprint or fingerprint_of(self._all_columns)
@@ -69,6 +68,14 @@ class ArrayReader(Reader):
         if self._obstacle is None:
             return [f"Native: {', '.join(['gathering rows', *names])}."]
         return [f"Not native: {', '.join(['reading rows', *names])}.", f"Why: {self._obstacle}."]
+
+
+@spent_on(TRANSFORM)
+def _computed(arithmetic: Arithmetic, block: NDArray[Any]) -> NDArray[Any]:
+    with np.errstate(all="ignore"):  # torch is silent about overflow and NaN
+        for operation in arithmetic.operations:
+            block = operation(block)
+    return block
 
 
 class _ImageArrayReader(PixelReader):

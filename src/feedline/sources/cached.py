@@ -73,7 +73,7 @@ class Cached(Source):
                     "random; use it on a folder of images whose transform starts with a step that Feedline knows."
                 )
             return reader
-        reader.dataset = self  # what worker processes are given
+        reader.origin = self
         contents = [each.cache_key() for each in decoders]
         if self._kept is None or self._kept[0] != contents:
             slots = sum(len(each.dataset) for each in decoders)

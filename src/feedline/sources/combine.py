@@ -25,6 +25,10 @@ class _Combined(Reader):
         self.longest_run = min((part.longest_run for part in parts if part.longest_run), default=None)
         self.in_memory = all(part.in_memory for part in parts)
         self.is_remote = any(part.is_remote for part in parts)
+        self.sample_stage = max(part.sample_stage for part in parts)
+        tables = [part.pixel_table for part in parts if part.pixel_table is not None]
+        if self.layout is not None and len(tables) == len(parts) and all(map(tables[0].equal, tables)):
+            self.pixel_table = tables[0]
 
     def _locate(self, index: int) -> tuple[Reader, int]:
         raise NotImplementedError

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from feedline.keys import Keys
 from feedline.order import Indices
 from feedline.storage.objects import Spans
+from feedline.timing import DATASET
 
 
 class Field(NamedTuple):
@@ -51,9 +52,12 @@ class Reader:
     longest_run: int | None = 32  # samples a thread takes at a time, to share out a batch and stop quickly
     reads_together = False  # set if `together` works
     is_remote = False  # set if `spans` has anything to say
+    sample_stage = DATASET  # what the time in `sample` counts as, where nothing within it knows better
+    pixel_table: torch.Tensor | None = None  # set if the inputs are just `pixel_table[channel, pixel]`
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
+        self.origin = dataset  # what another process makes this reader from; a wrapper may put itself here
 
     def sample(self, index: int, key: int) -> Any:
         """One sample. The global generators have been seeded from `key`."""
@@ -104,7 +108,10 @@ class Source(torch.utils.data.Dataset[Any]):
     """A dataset of Feedline's own."""
 
     def _reader(self, dtype: torch.dtype | None) -> Reader:
-        """`dtype`, if given, is what `fill` should write in place of the inputs' floating type."""
+        """`dtype`, if given, is what `fill` should write in place of the inputs' floating type.
+
+        uint8 is asked only of a reader that has a `pixel_table`, and leaves the looking up to the caller.
+        """
         raise NotImplementedError
 
     def _sample_bytes(self) -> int | None:

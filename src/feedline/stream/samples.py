@@ -20,6 +20,7 @@ from feedline.sources.protocol import Field, Layout, Reader, Run, Source, as_arr
 from feedline.stream.log import Rows
 from feedline.stream.selection import Selection
 from feedline.stream.wire import FieldType
+from feedline.timing import READ
 
 _RUN_BYTES, _LONGEST_RUN = 4 << 20, 4096  # a run is one round trip
 
@@ -71,6 +72,7 @@ class CutReader(Reader):
     """Downloads straight into the batch. A transformed field goes through a block that is read as `Arrays` are."""
 
     dataset: StreamCut
+    sample_stage = READ
 
     def __init__(self, dataset: StreamCut, dtype: torch.dtype | None) -> None:
         super().__init__(dataset)

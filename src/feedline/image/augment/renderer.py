@@ -17,6 +17,7 @@ from feedline.image.reference import File, Pixels
 from feedline.image.renderer import Files, Indices, Renderer, blaming, check_fit
 from feedline.image.seek_store import SeekStore
 from feedline.keys import Keys
+from feedline.timing import TRANSFORM, spent_on
 
 # Samples take each stage in groups: large enough to spare the GIL, small enough to stay in the processor's cache.
 _GROUP_BYTES = 1 << 20
@@ -75,12 +76,14 @@ class AugmentingRenderer(Renderer):
     def _augmented(self, begun: NDArray[np.uint8], key: int) -> Pixels:
         return as_pixels(apply_all(self._operations, begun.transpose(1, 2, 0), key))
 
+    @spent_on(TRANSFORM)
     def _finished(self, begun: NDArray[np.uint8], key: int) -> NDArray[Any]:
         sample = self._ending.array(self._augmented(begun, key), key)
         if self._eraser:
             self._eraser.erase(sample, key)
         return sample
 
+    @spent_on(TRANSFORM)
     def _finish(self, begun: Any, keys: Keys, out: NDArray[Any], rows: Indices, blame: Callable[[int], Any]) -> None:
         """`begun` is a (C, H, W) array for each sample. `blame(k)` is the context in which sample k fails."""
         _, channels, height, width = out.shape

@@ -1,0 +1,22 @@
+// Adds the time that it lives to a total.
+#pragma once
+
+#include <chrono>
+
+namespace feedline {
+
+class Stopwatch {
+public:
+    explicit Stopwatch(double& seconds) : seconds_(seconds) {}
+    Stopwatch(const Stopwatch&) = delete;
+    Stopwatch& operator=(const Stopwatch&) = delete;
+    ~Stopwatch() { seconds_ += std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+private:
+    using Clock = std::chrono::steady_clock;
+
+    double& seconds_;
+    const Clock::time_point start_ = Clock::now();
+};
+
+}  // namespace feedline
