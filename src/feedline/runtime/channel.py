@@ -52,7 +52,7 @@ class Channel:
 
     def send_pieces(self, pieces: list[memoryview]) -> None:
         """One message, without joining it first."""
-        for piece in sum(map(len, pieces)).to_bytes(_HEADER_BYTES, "little"), *pieces:
+        for piece in memoryview(sum(map(len, pieces)).to_bytes(_HEADER_BYTES, "little")), *pieces:
             self._socket.sendall(piece, _NO_SIGNAL)
 
     def receive_bytes(self) -> bytearray:

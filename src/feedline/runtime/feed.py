@@ -56,7 +56,7 @@ class Feed:
         engine = self._engine
         assert engine is not None
         is_remote = self._work.reads and self._work.reader.is_remote
-        # The first batches of an epoch need a whole round of blocks: whether to fetch that early is read-ahead's choice.
+        # An epoch's first batches need a whole round of blocks: whether to fetch that early is read-ahead's choice.
         reads_across_epochs = engine.reads_across_epochs and not is_remote
         if self._expected != (plan, epoch, position):
             self._under_way.clear()

@@ -18,7 +18,7 @@ class Upload:
         side = _side_stream(gpu)
         with torch.cuda.stream(side):
             self._batch = map_tensors(self._copy, batch, "to")
-        self._copied = side.record_event()  # type: ignore[no-untyped-call]
+        self._copied = side.record_event()
 
     def result(self) -> Any:
         """The batch, for use on the current stream. Anything but a plain, dense tensor is still where it was."""
