@@ -70,7 +70,7 @@ class RedisServer:
         if password:
             self._options += ["--requirepass", password]
         if persistent:
-            self._options += ["--appendonly", "yes"]
+            self._options += ["--appendonly", "yes", "--appendfsync", "always"]
         self.client = redis.Redis.from_url(self.url, protocol=2, retry=None)
 
     def __enter__(self):

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from hydra.utils import instantiate
 from redis_servers import RedisServer, wait_until
 from smartredis_support import (  # noqa: F401
     Producer,
@@ -227,7 +228,7 @@ def test_a_timeout_says_what_it_waited_for(database):
 
 
 def test_it_polls_where_tracking_is_refused_and_survives_a_restart(database, monkeypatch):
-    options = "--user", "default", "on", "nopass", "~*", "&*", "+@all", "-client|tracking", "--appendfsync", "always"
+    options = "--user", "default", "on", "nopass", "~*", "&*", "+@all", "-client|tracking"
     with RedisServer(*options, persistent=True) as server, stand_in(server) as (address,), ThreadPoolExecutor() as pool:
         monkeypatch.setenv("SSDB", address)
         loader = Loader(SmartRedisList("L", mode="once", cache_bytes=0, timeout=60), 2, num_workers=0)
@@ -345,6 +346,25 @@ def test_smartsims_own_uploader_is_read(database):
         parts = batch if target_name else [batch]
         assert [part.tolist() for part in parts] == [tensors[each].tolist() for each in expected]
         assert source.num_classes == 6
+
+
+def test_hydra_builds_it(database):
+    Producer(database.name, "a").put_numbered(0, 4)
+    source = {"_target_": "feedline.SmartRedisList", "name": database.name, "producers": ["a"]}
+    config = {"_target_": "feedline.Loader", "dataset": source | {"fields": ["samples", "targets"]}, "batch_size": 2}
+    for build in instantiate, feedline.from_config:
+        assert targets_of(build(config)) == [0, 1, 2, 3]
+
+
+def test_a_password_is_used_and_never_shown():
+    with RedisServer(password="hunter2") as server:
+        source, shown = SmartRedisList("L", address=server.url, producers=[], timeout=0.05), []
+        wrong = SmartRedisList("L", address=server.url.replace("hunter2", "hunter22"))
+        for each, message in (source, "Timed out"), (wrong, "not accepted"):
+            with pytest.raises(StreamError, match=message) as caught:
+                len(each)
+            shown += str(caught.value), repr(each), str(Loader(each, 2).state_dict())
+    assert "hunter2" not in "".join(shown)
 
 
 def test_the_manuals_examples_run(database):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -14,20 +15,25 @@ import pytest
 from redis_servers import RedisServer, program, wait_until
 
 import feedline
+from feedline.cli import main
 
 EXAMPLE = Path(__file__).parents[1] / "examples/online_surrogate.py"
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from feedline.cli import main; main()"
 
 
-def show(*arguments, code=0):
-    command = [sys.executable, "-c", WITHOUT_TORCH, "stream", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert done.returncode == code, done.stderr
-    output = done.stdout + done.stderr
-    assert "hunter2" not in output
-    assert "Traceback" not in output
-    assert output.replace("\n", "").isprintable()
-    return output
+@pytest.fixture
+def show(monkeypatch, capsys):
+    def run(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["feedline", "stream", *arguments])
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as ending:
+            main()
+        output = "".join(capsys.readouterr())
+        assert ending.value.code == code, output
+        assert "hunter2" not in output
+        assert output.replace("\n", "").isprintable()
+        return output
+
+    return run
 
 
 @pytest.fixture
@@ -36,7 +42,7 @@ def server():
         yield server
 
 
-def test_it_shows_fields_size_rate_and_the_end(server):
+def test_it_shows_fields_size_rate_and_the_end(server, show):
     assert show(server.url) == f"0 streams at redis://{server.address}\n"
     with feedline.StreamWriter(server.url, "heat", metadata={"num_classes": 3}) as out:
         for _ in range(2):
@@ -57,13 +63,14 @@ def test_it_shows_fields_size_rate_and_the_end(server):
         '  metadata {"num_classes": 3}',
     ]
     assert re.search(r"(?s)^2 streams.*flow.*open: 0 of 2 writers.*when full drop; 4 dropped.*heat", show(server.url))
-    flow, heat = json.loads(show(server.url, "--json"))
+    command = [sys.executable, "-c", WITHOUT_TORCH, "stream", server.url, "--json"]
+    flow, heat = json.loads(subprocess.check_output(command, timeout=120))
     assert (flow["name"], flow["ended"], flow["samples"], flow["written"]) == ("flow", False, 8, 12)
     assert (heat["ended"], heat["bytes"], heat["samples_per_second"]) == (True, 4000, pytest.approx(25))
     assert heat["fields"]["samples"] == {"dtype": "float32", "shape": [4, 2]}
 
 
-def test_nothing_on_the_server_steers_the_terminal_or_hides_other_streams(server):
+def test_nothing_on_the_server_steers_the_terminal_or_hides_other_streams(server, show):
     escape = "\x1b[2J\x9b\x7f\r\u202e"
     with feedline.StreamWriter(server.url, "plain", metadata={escape: escape}) as out:
         out.put(u=np.zeros(1))
@@ -77,7 +84,7 @@ def test_nothing_on_the_server_steers_the_terminal_or_hides_other_streams(server
     assert r"version \x1b[2J" in show(server.url, "later", code=1)
 
 
-def test_failures_are_one_line_without_the_password(server):
+def test_failures_are_one_line_without_the_password(server, show):
     assert "There is no stream 'nothing'" in show(server.url, "nothing", code=1)
     assert "check the URL's user and password" in show(server.url.replace("hunter2", "hunter22"), code=1)
     assert "not of the form" in show(server.url.replace("redis:", "http:"), code=1)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from array_data import pixels
+from hydra.utils import instantiate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from redis_servers import place, redis_server, wait_until  # noqa: F401
@@ -276,6 +277,18 @@ def test_waiting_blocks_on_the_server_and_ends_with_data_a_timeout_or_ctrl_c(pla
     put = meanwhile(once_blocked, lambda: out.put(**numbered(3, 5)))
     assert epoch_of(loader) == [0, 1, 2, 3, 4]
     put.result()
+
+
+@pytest.mark.parametrize("build", [instantiate, feedline.from_config])
+def test_hydra_builds_a_writer_and_a_reader(place, build):
+    where, metadata = {"url": place[0], "name": place[1]}, {"grid": {"shape": [2, 3]}}
+    instantiate({"_target_": "feedline.StreamWriter", **where, "metadata": metadata}).put(**numbered(0, 4))
+    for fields in ["samples", "targets"], {"x": "samples", "y": "targets"}, "dict":
+        stream = {"_target_": "feedline.RedisStream", **where, "fields": fields}
+        loader = build({"_target_": "feedline.Loader", "dataset": stream, "batch_size": 4, "num_workers": 0})
+        (batch,) = loader
+        assert numbers_in(batch if isinstance(fields, list) else batch.values()) == [0, 1, 2, 3]
+        assert loader.dataset.metadata == metadata
 
 
 @pytest.mark.parametrize("ending", ["close", "dropped loader"])

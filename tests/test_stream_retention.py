@@ -140,7 +140,8 @@ def test_a_snapshot_outside_a_loader_says_when_it_was_trimmed(place):
         stream[0]
 
 
-def test_memory_is_flat_in_reader_and_server_over_a_hundred_windows():
+def test_memory_is_flat_in_reader_and_server_over_a_hundred_windows(monkeypatch):
+    monkeypatch.setattr(lease, "SECONDS", 6000)  # a renewal would open one more connection, with its buffer
     with RedisServer() as server:
         place, window, width = (server.url, "long"), 64, 2048
         out, marks = written(place, 0, max_samples=window, when_full="drop"), []
@@ -152,7 +153,7 @@ def test_memory_is_flat_in_reader_and_server_over_a_hundred_windows():
                     assert sorted(epoch_of(loader)) == list(range(lap * window, (lap + 1) * window))
                     if lap in (9, 99):
                         gc.collect()
-                        stored = sum(server.client.memory_usage(key, samples=0) for key in server.client.keys())
+                        stored = sum(server.client.memory_usage(key, samples=0) for key in server.client.keys("*"))
                         marks.append((stored, tracemalloc.get_traced_memory()[0]))
             finally:
                 tracemalloc.stop()

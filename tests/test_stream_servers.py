@@ -134,6 +134,22 @@ def test_a_flushed_recreated_rolled_back_or_evicted_stream_is_an_error_that_says
         fails("created anew", "created anew")
 
 
+def test_a_stream_that_lost_its_end_and_has_grown_back_is_an_error_to_running_readers():
+    with RedisServer() as server:
+        place = server.url, "heat"
+        unlucky, other = written(place, 4), written(place, 0)
+        server.client.save()
+        unlucky.put(**numbered(4, 12))
+        within, between = iter(reading(place)), reading(place, mode="once")
+        next(within), list(between)
+        server.kill()
+        server.start()
+        other.put(**numbered(100, 120))
+        for reader in within, between:
+            with pytest.raises(StreamError, match="server has lost data"):
+                list(reader)
+
+
 def test_a_full_server_refuses_a_chunk_whole():
     with RedisServer("--maxmemory", "8mb") as server:
         place = server.url, "heat"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from feedline.cli import terminal
+from feedline.cli import output
 from feedline.errors import FeedlineError, StreamError
 
 if TYPE_CHECKING:
@@ -26,22 +26,19 @@ def stream(
     from feedline.stream.server import Server
     from feedline.stream.wire import stream_names
 
-    try:
-        server = Server(url, timeout=_PATIENCE_SECONDS)
-        names = stream_names(server) if name is None else [name]
-        reports = [report for each in names if (report := _report(server, each, is_listing=name is None))]
-        if name is not None and not reports:
-            raise StreamError(f"There is no stream {name!r} at {server}; leave the name out to see those that exist.")
-    except FeedlineError as error:
-        raise StreamError(_harmless(str(error))) from None
+    server = Server(url, timeout=_PATIENCE_SECONDS)
+    names = stream_names(server) if name is None else [name]
+    reports = [report for each in names if (report := _report(server, each, is_listing=name is None))]
+    if name is not None and not reports:
+        raise StreamError(f"There is no stream {name!r} at {server}; leave the name out to see those that exist.")
     if as_json:
-        print(json.dumps(reports, indent=2).replace("\x7f", r"\u007f"))
+        output.print_json(reports)
         return
-    terminal.say(_harmless(f"{len(reports)} stream{'' if len(reports) == 1 else 's'} at {server}"))
+    output.say(f"{output.counted(len(reports), 'stream')} at {server}")
     for report in reports:
-        terminal.heading(_harmless(report["name"]))
+        output.heading(report["name"])
         for label, text in _lines(report).items():
-            terminal.say(f"  {label:<9}{_harmless(text)}")
+            output.say(f"  {label:<9}{text}", indent=11)
 
 
 def _report(server: "Server", name: str, is_listing: bool) -> dict[str, Any] | None:
@@ -100,8 +97,3 @@ def _lines(report: dict[str, Any]) -> dict[str, str]:
     if report["metadata"]:
         lines["metadata"] = json.dumps(report["metadata"], ensure_ascii=False)
     return lines
-
-
-def _harmless(text: str) -> str:
-    """Names come from whoever can write to the server, and must not steer the terminal."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)

@@ -7,7 +7,7 @@ from feedline.stream.log import Log
 _EPOCHS_KEPT = 1000
 _SECONDS_KEPT = 30 * 86400  # after the job's latest cut
 
-# A sorted set of "<epoch> <question> <cut>", scored by epoch. Once it is full, an epoch before all of them cannot be answered.
+# A sorted set of "<epoch> <question> <cut>", scored by epoch. Once full, it cannot answer for an earlier epoch.
 _AGREE = """
 local key, epoch, proposal, kept = KEYS[1], ARGV[1], ARGV[3], tonumber(ARGV[4])
 local question = epoch .. ' ' .. ARGV[2] .. ' '

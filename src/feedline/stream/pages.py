@@ -28,7 +28,7 @@ class _Spans(NamedTuple):
 class Pages(Rows):
     def __init__(self, home: Home, info: Info, cut: Cut) -> None:
         self.fields, self._page_rows = info.fields, info.page_rows
-        self._home, self._cut = home, cut
+        self._home, self._info, self._cut = home, info, cut
 
     def fetch(self, indices: Indices, columns: Mapping[str, NDArray[Any]], rows: Indices) -> None:
         if not len(indices):
@@ -38,15 +38,18 @@ class Pages(Rows):
         spans = {name: self._spans(indices, self.fields[name].nbytes) for name in columns}
         request = b"".join(command for name in columns for command in self._commands(name, spans[name]))
 
-        def talk(connection: Any) -> tuple[list[bool], list[bytes | None]]:
-            connection.send_packed_command([request, *connection.pack_command("HMGET", home.key, "origin", "stop")])
+        home = self._home
+        checks = ("HMGET", home.key, "origin", "stop"), home.recall(self._info)
+
+        def talk(connection: Any) -> tuple[list[bool], list[bytes | None], bytes | None]:
+            connection.send_packed_command([b"".join([request, *connection.pack_commands(checks)])])
             read = connection.read_response
             placed = [_place(read, self.fields[name], spans[name], indices, out, rows) for name, out in columns.items()]
-            return placed, read()
+            return placed, read(), read()
 
-        home = self._home
-        placed, (origin, stop) = home.server.converse(home.key, talk)
+        placed, (origin, stop), recalled = home.server.converse(home.key, talk)
         check_still_there(home, self._cut, (origin.decode(), int(stop)) if origin and stop else None)
+        home.check_recalled(self._info, recalled)
         if not all(placed):
             raise StreamError(
                 f"Some of samples {indices[0]} to {indices[-1]} of the {home} were trimmed, deleted or evicted. Only a "

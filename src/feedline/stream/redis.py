@@ -39,8 +39,8 @@ class RedisStream(Stream):
         timeout: float | None = 600,
         transform: Transform | None = None,
     ) -> None:
-        super().__init__(fields=fields, mode=mode, window=window, reader=reader, transform=transform)
         self._home = Home(Server(url, timeout=check_timeout(timeout)), name)
+        super().__init__(name, fields=fields, mode=mode, window=window, reader=reader, transform=transform)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -99,9 +99,12 @@ class _RedisLog(Log):
             "lease": round(1000 * lease.SECONDS),
         }
         flat, self._news, self._is_whole, waiting = self._home.run("look", self._holder, json.dumps(hold), claim.reach)
-        self._info = info = Info.parse(flat)
+        seen, info = self._info, Info.parse(flat)
         if info is None:
             return None
+        if seen is not None and seen.origin == info.origin and seen != info:
+            self._home.check_recalled(seen, self.server.call(self.key, *self._home.recall(seen)))
+        self._info = info
         if info.max_samples is not None and hold["origin"] in ("", info.origin):
             self._keep(info.origin, json.dumps(hold))
         waits = info.when_full == "wait"

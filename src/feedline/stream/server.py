@@ -20,6 +20,7 @@ LONGEST_BLOCK = 2.0  # seconds for which one command may block, so that a silent
 _FIRST_CONTACT = 10.0  # an address that has never answered is more likely wrong than restarting
 _SILENCE = 30.0
 _SLOTS = 16384
+_PASSING_REPLIES = "BUSY", "MOVED", "ASK", "TRYAGAIN", "CLUSTERDOWN"  # older redis-py has no classes for these
 
 
 class Refusal(StreamError):
@@ -207,4 +208,4 @@ def _may_pass(kinds: Any, error: Exception) -> bool:
         return False
     moving = kinds.AskError, kinds.TryAgainError, kinds.ClusterDownError, kinds.ReadOnlyError
     passing = kinds.ConnectionError, kinds.TimeoutError, OSError, *moving
-    return isinstance(error, passing) or str(error).startswith("BUSY ")
+    return isinstance(error, passing) or str(error).partition(" ")[0] in _PASSING_REPLIES

@@ -47,9 +47,9 @@ class SmartRedisList(Stream):
         timeout: float | None = 600,
         transform: Transform | None = None,
     ) -> None:
-        super().__init__(fields=fields, mode=mode, window=window, reader=reader, transform=transform)
         if not isinstance(name, str) or not name:
             raise ConfigError(f"name={name!r} cannot name a list; pass the uploader's list_name.")
+        super().__init__(name, fields=fields, mode=mode, window=window, reader=reader, transform=transform)
         self._name, self._wanted = name, _wanted(sample_name, target_name, fields)
         self._prefixes = prefixes_of(producers)
         self._cache_bytes = whole_number("cache_bytes", cache_bytes, 0)

@@ -1,5 +1,6 @@
 """What every kind of stream is to its user: a source for a `Loader`, and a fixed snapshot for anything else."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from feedline.errors import ConfigError
 from feedline.image.recognize import Transform, check_callable
 from feedline.sources.growing import Cut, GrowingSource, Subscription
 from feedline.sources.protocol import Reader
-from feedline.stream.jobs import fresh_name, shared_name
+from feedline.stream.jobs import first_proposed, fresh_name, shared_name
 from feedline.stream.log import Log, Rows
 from feedline.stream.modes import Coverage, Mode
 from feedline.stream.samples import StreamCut
@@ -17,12 +18,22 @@ from feedline.stream.selection import Fields, Selection, check_fields, select
 from feedline.stream.subscription import LogSubscription
 from feedline.topology import Topology
 
+# How many sources of each kind this process has built. All ranks build theirs in one order.
+_built: Counter[str] = Counter()
+
 
 class Stream(GrowingSource):
     """A subclass supplies `_open` and `_label`. Nothing is asked of the server until the samples are."""
 
     def __init__(
-        self, *, fields: Fields, mode: Mode, window: int | None, reader: str | None, transform: Transform | None
+        self,
+        name: str,
+        *,
+        fields: Fields,
+        mode: Mode,
+        window: int | None,
+        reader: str | None,
+        transform: Transform | None,
     ) -> None:
         check_fields(fields)
         check_callable(transform=transform)
@@ -34,6 +45,9 @@ class Stream(GrowingSource):
         # Copies in a DataLoader's workers may be made before the snapshot is, and find it under this name.
         self._snapshot_job = reader or fresh_name()
         self._snapshot: StreamCut | None = None
+        kind = f"snapshot/{name}/{mode}/{window}"
+        _built[kind] += 1
+        self._snapshot_purpose = f"{kind}/{_built[kind]}"
 
     def _open(self, job: str) -> Log:
         """A new view of the log, for the job of this name."""
@@ -78,6 +92,8 @@ class Stream(GrowingSource):
 
     def _fixed(self) -> StreamCut:
         if self._snapshot is None:
+            # Under a DistributedSampler or in a Subset, too, all ranks must find one length.
+            self._snapshot_job = self._job or first_proposed(self._snapshot_purpose, self._snapshot_job)
             job, coverage = self._snapshot_job, Coverage("snapshot", self._coverage.window)
             subscription = LogSubscription(self._open(job), job, coverage, self._dataset)
             try:

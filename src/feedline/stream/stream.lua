@@ -144,7 +144,10 @@ function actions.put(_, writer, number, count, ...)
     return refuse('USAGE', 'put takes ORIGIN, WRITER, NUMBER (from 1), SAMPLES, and a FIELD and BYTES for each field')
   end
   local last = tonumber(call('HGET', own('puts'), writer) or 0)
-  if number <= last then return {'OK'} end
+  if number == last then return {'OK'} end
+  if number < last then
+    return refuse('USAGE', 'this WRITER has put ' .. last .. ' chunks already; a program that starts anew needs another')
+  end
   if number > last + 1 then
     return refuse('LOST', 'this is chunk ' .. number .. ' of its writer, and the last that the server has is ' .. last)
   end
@@ -192,7 +195,7 @@ function actions.put(_, writer, number, count, ...)
   end
   first, stop, info.fields, info.page_rows = new_first, stop + count, info.fields or fields, rows
   call('HSET', home, 'fields', info.fields, 'page_rows', rows, 'first', first, 'stop', stop, 'chunks', info.chunks + 1,
-    'updated', now)
+    'updated', now, 'last_writer', writer, 'last_number', number)
   call('HSET', own('puts'), writer, number)
   if holds then
     if info.when_full == 'drop' then call('HSET', home, 'dropped', first) end

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableSequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.errors import ConfigError, StreamError
-from feedline.stream.server import Refusal, Server
+from feedline.stream.server import Command, Refusal, Server
 
-VERSION = "1"
 DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
@@ -67,14 +66,18 @@ class Info:
     metadata: dict[str, Any]
     created: float  # in seconds, by the server's clock
     updated: float  # when the latest chunk came
+    last_writer: bytes  # of that chunk
+    last_number: int
 
     @staticmethod
     def parse(flat: list[bytes]) -> "Info | None":
-        entries = {name.decode(): value.decode() for name, value in zip(flat[::2], flat[1::2], strict=True)}
-        if not entries:
+        stored = dict(zip(flat[::2], flat[1::2], strict=True))
+        if not stored:
             return None
+        last_writer = stored.pop(b"last_writer", b"")  # need not be text
+        entries = {name.decode(): value.decode() for name, value in stored.items()}
         parts = [field.split(":") for field in entries.get("fields", "").split(",") if field]
-        counts = ("page_rows", "first", "stop", "chunks", "dropped", "writers", "finished")
+        counts = ("page_rows", "first", "stop", "chunks", "dropped", "writers", "finished", "last_number")
         return Info(
             origin=entries["origin"],
             fields={name: FieldType(dtype, tuple(map(int, filter(None, at.split("x"))))) for name, dtype, at in parts},
@@ -84,6 +87,7 @@ class Info:
             metadata=json.loads(entries["metadata"]),
             created=int(entries["created"]) / 1000,
             updated=int(entries["updated"]) / 1000,
+            last_writer=last_writer,
             **{name: int(entries.get(name, 0)) for name in counts},
         )
 
@@ -113,6 +117,18 @@ class Home:
         """None if there is no such stream."""
         return Info.parse(self.run("look")[0])
 
+    def recall(self, seen: Info) -> Command:
+        """Asks for the chunk that was the latest in `seen`; `check_recalled` takes the reply."""
+        return "HGET", f"{self.key}:{seen.origin}:puts", seen.last_writer
+
+    def check_recalled(self, seen: Info, reply: bytes | None) -> None:
+        """A stream that lost its end may have grown again since, but a writer cannot go on past a chunk it lost."""
+        if int(reply or 0) < seen.last_number:
+            raise StreamError(
+                f"The {self} no longer ends its first {seen.stop} samples as it did, so the server has lost data. "
+                "Start with a new loader and no state, and run a server that may restart with appendonly yes."
+            )
+
     def _evaluate(self, arguments: tuple[Any, ...], patience: float | None) -> Any:
         text, sha = script()
         try:
@@ -132,7 +148,7 @@ def spell_metadata(metadata: Mapping[str, Any] | None) -> str:
     if metadata is not None and not isinstance(metadata, Mapping):
         raise ConfigError(f"metadata={metadata!r} is not a mapping; pass a dict such as {{'num_classes': 10}}.")
     try:
-        return json.dumps(dict(metadata or {}), sort_keys=True, allow_nan=False, default=lambda value: value.tolist())
+        return json.dumps(dict(metadata or {}), sort_keys=True, allow_nan=False, default=_plain)
     except (AttributeError, TypeError, ValueError):
         raise ConfigError(
             f"metadata={metadata!r} cannot be written as JSON; use strings, finite numbers, arrays, lists and dicts."
@@ -143,6 +159,13 @@ def spell_metadata(metadata: Mapping[str, Any] | None) -> str:
 def script() -> tuple[bytes, str]:
     text = files("feedline.stream").joinpath("stream.lua").read_bytes()
     return text, hashlib.sha1(text, usedforsecurity=False).hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    """For a config's containers, and NumPy's and torch's values."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, MutableSequence) else value.tolist()
 
 
 def _is_home(key: bytes) -> bool:
