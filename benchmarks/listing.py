@@ -80,7 +80,12 @@ def main() -> None:
                 if results:
                     seconds, each, held, peak = (
                         harness.spread(harness.rates(results, key), style)
-                        for key, style in {"seconds": ".3f", "microseconds": ".2f", "held": ".0f", "peak": ".0f"}.items()
+                        for key, style in {
+                            "seconds": ".3f",
+                            "microseconds": ".2f",
+                            "held": ".0f",
+                            "peak": ".0f",
+                        }.items()
                     )
                     print(
                         f"{results[0]['files']:,} files, {name}: {seconds} s; "

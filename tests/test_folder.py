@@ -1,12 +1,16 @@
+import multiprocessing
 import os
 import pickle
 import shutil
+import tempfile
 import tracemalloc
 from pathlib import Path
 
 import pytest
 import torch
 import torchvision
+from folder_trees import touch
+from PIL import Image, ImageOps
 from support import augment, picture, rows, write_folder
 from torch.utils import data
 from torchvision import transforms as T
@@ -15,13 +19,6 @@ import feedline
 from feedline import ImageFolder, Loader
 
 SMALL = T.Compose([T.CenterCrop(8), T.PILToTensor()])
-
-
-def touch(root, *names):
-    for name in names:
-        Path(root, name).parent.mkdir(parents=True, exist_ok=True)
-        Path(root, name).touch()
-    return root
 
 
 def epoch(dataset, **options):
@@ -52,6 +49,112 @@ def test_hidden_entries_and_link_loops_are_skipped_and_a_shift_from_torchvision_
     with pytest.warns(feedline.FeedlineWarning, match=r"\.ipynb_checkpoints.*labels differ"):
         source = ImageFolder(tmp_path)
     assert list(source.samples) == [(f"{tmp_path}/a/1.jpg", 0), (f"{tmp_path}/c/3.jpg", 2)]
+
+
+def test_all_that_is_skipped_is_reported_the_same_on_a_warm_start(tmp_path):
+    touch(tmp_path, "A/1.JPG", "A/Thumbs.db", "A/.DS_Store", "A/.git/HEAD", "__MACOSX/A/notes", "top.jpg", "B/\x1b[2J")
+    (tmp_path / "A/gone").symlink_to("nowhere")
+    for _ in range(2):
+        source = ImageFolder(tmp_path, SMALL, classes=["A", "B"])
+        assert dict(source._skipped) == {
+            "__MACOSX": "hidden folder",
+            "A/.git": "hidden folder",
+            "A/.DS_Store": "hidden file",
+            "A/Thumbs.db": "no image ending",
+            "A/gone": "broken link",
+            "B/\x1b[2J": "no image ending",
+            "B": "class folder without images",
+            "top.jpg": "outside the class folders",
+        }
+    explanation = Loader(source, 1).explain()
+    assert "'A/Thumbs.db', 'B/\\x1b[2J' (no image ending)" in explanation
+
+
+@pytest.mark.parametrize(
+    ("extra", "link_to", "message"),
+    [
+        (".ipynb_checkpoints/x.jpg", None, "labels differ"),
+        ("__MACOSX/a/._1.jpg", None, "labels differ"),
+        ("lost+found/x.jpg", None, "labels differ"),
+        ("a/._1.jpg", None, r"hidden images \('a/._1.jpg'\)"),
+        ("a/.ipynb_checkpoints/1-checkpoint.jpg", None, "hidden images"),
+        ("a/@eaDir/1.jpg/SYNOFILE_THUMB_M.jpg", None, "hidden images"),
+        ("a/self", ".", "links back"),
+        ("a/root", "..", "links back"),
+        ("a/splits", "../..", "links back"),
+    ],
+)
+def test_any_difference_from_torchvision_is_warned_of(tmp_path, extra, link_to, message):
+    root = touch(tmp_path, "train/a/1.jpg", "train/z/2.jpg", "val/a/3.jpg") / "train"
+    clean = ImageFolder(root).samples
+    (root / extra).symlink_to(link_to) if link_to else touch(root, extra)
+    assert torchvision.datasets.ImageFolder(root).samples != list(clean)
+    for _ in range(2):
+        with pytest.warns(feedline.FeedlineWarning, match=message):
+            assert ImageFolder(root).samples == clean
+
+
+def test_an_empty_class_keeps_its_label_and_a_lost_one_is_warned_of(tmp_path):
+    touch(tmp_path, "a/1.jpg", "c/2.jpg")
+    (tmp_path / "b").mkdir()
+    with pytest.warns(feedline.FeedlineWarning, match="'b' have no images"):
+        assert ImageFolder(tmp_path).targets == [0, 2]
+    (tmp_path / "b").rmdir()
+    (tmp_path / "b").symlink_to("unmounted")
+    with pytest.warns(feedline.FeedlineWarning, match="'b' lead nowhere"):
+        assert ImageFolder(tmp_path).targets == [0, 1]
+
+
+def test_a_read_only_tree_is_read_and_a_forbidden_folder_is_named(monkeypatch):
+    def as_an_ordinary_user():
+        if os.getuid() == 0:
+            os.setuid(65534)
+        assert ImageFolder(f"{top}/open").targets == [0, 1]
+        with pytest.raises(feedline.ConfigError, match=r"closed/a/x': Permission denied"):
+            ImageFolder(f"{top}/closed")
+
+    with tempfile.TemporaryDirectory() as top:  # only its owner may enter tmp_path
+        touch(top, "open/a/1.jpg", "open/b/1.jpg", "closed/a/1.jpg", "closed/a/x/2.jpg")
+        monkeypatch.setenv("FEEDLINE_CACHE", f"{top}/cache")
+        for path in Path(top), *Path(top).rglob("*"):
+            path.chmod(0 if path.name == "x" else 0o555)
+        process = multiprocessing.get_context("fork").Process(target=as_an_ordinary_user)
+        process.start()
+        process.join()
+    assert process.exitcode == 0
+
+
+def test_numbered_folders_are_in_the_order_of_text_unless_classes_say_otherwise(tmp_path):
+    touch(tmp_path, "0/a.jpg", "1/a.jpg", "2/a.jpg", "10/a.jpg")
+    assert ImageFolder(tmp_path).class_to_idx == {"0": 0, "1": 1, "10": 2, "2": 3}
+    assert ImageFolder(tmp_path, classes=range(11)).targets == [0, 1, 10, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        *(({"classes": each}, "does not give each class one label") for each in ("ab", {"a"}, 10, Path("classes.txt"))),
+        ({"classes": ["a", "b", "a"]}, "'a' more than once"),
+        ({"classes": [["a"]]}, "not a name"),
+        ({"classes": {0: "a"}}, "pass a whole number"),
+        ({"exif": "no"}, "neither True nor False"),
+        ({"root": None}, "not a path"),
+    ],
+)
+def test_bad_arguments_are_refused(folder, options, message):
+    with pytest.raises(feedline.ConfigError, match=message):
+        ImageFolder(**{"root": folder, **options})
+
+
+@pytest.mark.parametrize("exif", [False, True])
+def test_exif_decides_whether_an_image_is_turned(tmp_path, exif):
+    path, tags = touch(tmp_path, "a/1.jpg") / "a/1.jpg", Image.Exif()
+    tags[0x0112] = 6
+    picture(0, 24, 16).save(path, exif=tags)
+    expected = T.PILToTensor()(ImageOps.exif_transpose(Image.open(path)) if exif else Image.open(path))
+    source = ImageFolder(tmp_path, T.PILToTensor(), exif=exif)
+    assert torch.equal(source[0][0], expected)
+    assert torch.equal(next(iter(Loader(source, 1)))[0][0], expected)
 
 
 def test_classes_keep_labels_in_a_split_that_lacks_one(tmp_path):

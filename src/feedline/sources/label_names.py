@@ -22,15 +22,17 @@ class FileNames:
             prefix = os.path.join(path, "")
             self.paths += [prefix + name for name in sorted(unpacked(directory.images) + others)]
         self._exact = {path: number for number, path in enumerate(self.paths)}
-        self._root_names = {_composed(os.path.basename(each(root))) for each in (os.path.abspath, os.path.realpath)}
+        self._root_names = {composed(os.path.basename(each(root))) for each in (os.path.abspath, os.path.realpath)}
 
     def find(self, name: str) -> list[int]:
         """The places in `paths` of the files that fit best: by path, else by the name alone."""
         if name in self._exact:
             return [self._exact[name]]
-        name = posixpath.normpath(_composed(name).replace("\\", "/"))
+        name = posixpath.normpath(composed(name).replace("\\", "/"))
         if found := self._by_path.get(name):
             return found
+        if name.endswith(".0") and name[:-2].isdigit():  # pandas writes a column of numbers so if one is missing
+            return self.find(name[:-2])
         if "/" not in name:
             return self._by_name.get(name, [])
         # Leading folders are dropped only up to the root's own name: train/1.jpg must not label val/1.jpg.
@@ -57,14 +59,14 @@ class FileNames:
     def _index(self, part_of: Callable[[str], str]) -> dict[str, list[int]]:
         index: dict[str, list[int]] = {}
         for number, path in enumerate(self.paths):
-            if key := _composed(part_of(path)):
+            if key := composed(part_of(path)):
                 index.setdefault(key, []).append(number)
                 if key.lower().endswith(ENDINGS):
                     index.setdefault(key.rpartition(".")[0], []).append(number)
         return index
 
 
-def _composed(name: str) -> str:
+def composed(name: str) -> str:
     """macOS stores an accent apart from its letter."""
     return unicodedata.normalize("NFC", name)
 

@@ -16,6 +16,8 @@ _LABEL_HEADING = re.compile(
     r"(\w*label|\w*class|category|target|synset)(s|es|id|idx|index|name)?|wnid|predictionstring"
 )
 _INDEX_HEADING = re.compile(r"|unnamed0|index")
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # a spreadsheet's errors start alike
+_SYNSET_AND_BOX = re.compile(r"n\d{8}( \d+){4}")  # Tiny ImageNet's val_annotations.txt
 _BOXES = re.compile(r"(n\d{8})(?: \d+){4}(?: \1(?: \d+){4})*")  # ImageNet's LOC_val_solution.csv
 
 
@@ -39,9 +41,9 @@ def read_rows(file: str, files: FileNames) -> Iterator[Row]:
     headings = [_heading(cell) for cell in header]
     name_at = _name_column(file, headings, body, files)
     label_at = _label_column(file, header, body, name_at)
-    width = max(len(header), name_at + 1, label_at + 1)
+    width = max(len(header or body[0][1]), name_at + 1, label_at + 1)
     for line, cells in rows_of(file, text, separator):
-        if line <= start or cells == header or (cells[0].startswith("#") and not files.find(cells[0])):
+        if line <= start or cells == header or (_COMMENT.match(cells[0]) and not files.find(cells[0])):
             continue
         if len(cells) > width:
             fix = "put quotes around a value that contains the separator"
@@ -57,7 +59,15 @@ def read_rows(file: str, files: FileNames) -> Iterator[Row]:
 
 
 def _names_a_file(cells: list[str], files: FileNames) -> bool:
-    return sum(map(bool, cells)) > 1 and any(cell and files.find(cell) for cell in cells)
+    filled = [cell for cell in cells if cell]
+    return len(filled) > 1 and any(map(files.find, filled)) and not _is_plain_header(filled, files)
+
+
+def _is_plain_header(cells: list[str], files: FileNames) -> bool:
+    """Even beside a file called image.jpg."""
+    words = [word for cell in cells if (word := _heading(cell))]
+    has_both = any(map(_NAME_HEADING.fullmatch, words)) and any(map(_LABEL_HEADING.fullmatch, words))
+    return has_both and not any(map(files.is_whole, cells))
 
 
 def _heading(cell: str) -> str:
@@ -72,14 +82,15 @@ def _header(above: list[Cells], body: list[Cells], files: FileNames) -> tuple[in
     for line, cells in above:
         cells = cells[1:] if cells[0] == "#" and len(cells) > width else cells
         filled = [cell for cell in cells if cell]
-        if not cells[0].startswith("#") and any(map(files.is_whole, filled)):
+        is_comment = _COMMENT.match(cells[0])
+        if not is_comment and (any(map(files.is_whole, filled)) or (len(filled) == 1 and files.find(filled[0]))):
             break
         words = [_heading(cell) for cell in filled]
         has_headings = any(w and (_NAME_HEADING.fullmatch(w) or _LABEL_HEADING.fullmatch(w)) for w in words)
         has_shape = len(cells) >= width and len(filled) > 1
-        if has_shape and has_headings and not values.intersection(filled):
+        if has_shape and has_headings and (_is_plain_header(filled, files) or not values.intersection(filled)):
             header, is_named = cells, True
-        elif not cells[0].startswith("#"):
+        elif not is_comment:
             is_like_data = len(cells) == width and (values.intersection(filled) or re.search(r"\d", filled[0]))
             if is_named or (has_shape and is_like_data and not _has_later_header(above, line)):
                 break
@@ -104,7 +115,8 @@ def _name_column(file: str, headings: list[str], body: list[Cells], files: FileN
     named = [at for at, word in enumerate(headings) if word and _NAME_HEADING.fullmatch(word) and at < width]
     whole = [at for at in range(width) if any(map(files.is_whole, _column(body, at)))]
     unlike_labels = [at for at, word in enumerate(headings) if not _LABEL_HEADING.fullmatch(word)]
-    for likelier in whole, named, unlike_labels if headings else [0] * (width == 2):
+    is_first_likelier = width == 2 and (0 in columns or all(cell.isdigit() for cell in _column(body, 1)))
+    for likelier in whole, named, unlike_labels if headings else [0] * is_first_likelier:
         # Also if none of its files is there: the error should be about them, not about another column.
         columns = [at for at in columns if at in likelier] or likelier[:1] * (len(likelier) == 1) or columns
         if len(columns) == 1 and columns[0] in likelier:
@@ -127,6 +139,8 @@ def _label_column(file: str, header: list[str], body: list[Cells], name_at: int)
             or [at for at, word in headed.items() if not _INDEX_HEADING.fullmatch(word)]
             or columns
         )
+    elif name_at == 0 and _SYNSET_AND_BOX.fullmatch(" ".join(body[0][1][1:])):
+        return 1
     if len(columns) > 1:
         choices = some([(header if at < len(header) else body[0][1])[at] for at in columns])
         fix = "head the right column 'label'" + ("" if header else ", or put quotes around a label with separators")
@@ -137,13 +151,18 @@ def _label_column(file: str, header: list[str], body: list[Cells], name_at: int)
 def _nothing_fits(file: str, samples: dict[str, list[Cells]], files: FileNames) -> ConfigError:
     if not (rows := max(samples.values(), key=lambda rows: sum(len(cells) > 1 for _, cells in rows))):
         return fault(file, None, "it is empty; write a file's name and its label on each line.")
+    for line, cells in itertools.chain(*samples.values()):
+        if _is_plain_header(cells, files) and len(rows) == 1:
+            return fault(file, line, "no row follows the header; write a file's name and its label on each line.")
+        if len(cells) == 1 and files.find(cells[0]) and not cells[0].isdigit():
+            return fault(file, line, f"{cells[0]!r:.200} lacks a label; write each file's label after its name.")
     line, cells = rows[min(1, len(rows) - 1)]
     if all(len(cells) == 1 for _, cells in rows[1:]) and len(cells) == 1:
         return fault(
             file,
             line,
             f"{cells[0]!r:.80} stands alone; give a file's name and its label on each line, with a comma, semicolon, "
-            "tab, bar or space between. Labels alone are not matched to files by their order: for ImageNet, whose "
+            "tab or space between. Labels alone are not matched to files by their order: for ImageNet, whose "
             "ground-truth file also numbers the classes differently, use LOC_val_solution.csv.",
         )
     similar = next(filter(None, map(files.similar, cells[:3])), files.paths[0])

@@ -10,11 +10,12 @@ from feedline.errors import ConfigError
 from feedline.sources.label_names import ENDINGS
 from feedline.text import NotText, decode
 
-SEPARATORS = "\t,;| "
+SEPARATORS = "\t,;| :"  # of two that fit as well, the first is taken
 Cells = tuple[int, list[str]]  # a line's number, and its cells up to the last that is filled
 
 _MAX_BYTES = 1 << 30
 _QUOTES = ("''", '""', "“”", "‘’")
+_JSON = re.compile(r'\s*(\[\s*)?[{\[]\s*"')
 _WORD = re.compile(r""""[^"]*"|'[^']*'(?!\S)|\S+""")
 _NAME_WITH_SPACES = re.compile(rf"""[^"']{{1,1000}}?(?:{"|".join(map(re.escape, ENDINGS))})(?=\s)""", re.IGNORECASE)
 
@@ -40,18 +41,21 @@ def read_text(file: str, root: str) -> str:
     except NotText as error:
         raise fault(file, error.line, str(error)) from None
     if "\0" in text:
-        raise fault(file, None, "this is not text; if it is a workbook or an archive, save the table as CSV.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise fault(file, line, "a zero byte is not text; delete it, or if this is a workbook, save the table as CSV.")
+    if _JSON.match(text):
+        raise fault(file, 1, "this is JSON, not a table; load it, and pass a mapping from name to label as labels=.")
     return text
 
 
 def rows_of(file: str, text: str, separator: str, *, strict: bool = True) -> Iterator[Cells]:
-    """Empty rows are left out."""
+    """Empty rows and Markdown's fences are left out."""
     lines = io.StringIO(text)
     for line, cells in enumerate(map(_words, lines), 1) if separator == " " else _cells(file, lines, separator, strict):
         cells = [_bare(cell) for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
-        if cells:
+        if cells and not cells[0].startswith("```"):
             yield line, cells
 
 

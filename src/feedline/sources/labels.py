@@ -3,14 +3,15 @@
 import operator
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from feedline.errors import ConfigError
 from feedline.sources import skipped as reasons
-from feedline.sources.directory import has_image_ending
-from feedline.sources.label_names import FileNames
+from feedline.sources.directory import has_image_ending, is_hidden
+from feedline.sources.label_names import FileNames, composed
 from feedline.sources.label_table import Row, read_rows
 from feedline.sources.label_text import fault
 from feedline.sources.listing import Labelled, Listing
@@ -23,6 +24,7 @@ _LARGEST_LABEL = 1_000_000
 _WHOLE = re.compile(r"\+?([0-9]{1,18})(?:[.,]00?)?")  # pandas and spreadsheets write 3.0
 _NUMERIC = re.compile(r"[-+−(]?[0-9.,][0-9.,; ]*(?:[eE][-+]?[0-9]+)?\)?")
 _MISSING = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "#REF!", "#VALUE!"}
+_DECORATION = re.compile(r"\x1b\[[0-9;]*m|</?[a-z]+>|&nbsp;|^[*`]+|[*`]{2}$|\.$")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -44,9 +46,6 @@ def label_by_name(root: str, tree: Tree, labels: Labels, classes: Mapping[str, i
     if unlabelled := [path for at, path in enumerate(files.paths) if at not in rows and has_image_ending(path)]:
         skipped.add_all("", unlabelled, reasons.UNLABELLED)
         warnings.append(f"Skipped images that {source} gives no label: {some(unlabelled)}.")
-    spellings = Counter(name.casefold() for name in class_to_idx if len(name) > 1)
-    if classes is None and (alike := [name for name in class_to_idx if spellings[name.casefold()] > 1]):
-        warnings.append(f"The classes {some(alike)} differ only in letter case; pass classes= if that is meant.")
     return Labelled(listing, class_to_idx, skipped, warnings)
 
 
@@ -69,6 +68,8 @@ def _match(source: str, rows: Iterable[Row], files: FileNames) -> dict[int, Row]
     missing, count = None, 0
     for row in rows:
         found = files.find(row.name)
+        if not row.label.isascii():
+            row = row._replace(label=composed(row.label))
         if not found:
             missing, count = missing or row, count + 1
         elif len(found) > 1:
@@ -82,6 +83,8 @@ def _match(source: str, rows: Iterable[Row], files: FileNames) -> dict[int, Row]
         fix = f"did you mean {similar!r}?" if similar else "add the file or delete the row."
         if _UNDECODED.search(missing.name):
             fix = "it is not UTF-8 text, so save the label file as UTF-8."
+        elif any(is_hidden(part) for part in re.split(r"[/\\]", missing.name) if part.strip(".")):
+            fix = "hidden files and folders are skipped, so rename it or delete the row."
         others = f" (nor are {count - 1:,} more)" if count > 1 else ""
         raise fault(source, missing.line, f"{missing.name!r:.200} is not a file in {files.root!r}{others}; {fix}")
     return matched
@@ -104,6 +107,7 @@ def _own_classes(source: str, firsts: dict[str, Row], counts: Counter[str]) -> t
     _refuse(source, (r for r in rows if r.label in _MISSING or not r.label), f"marks a missing value; {as_class}")
     _refuse(source, (r for r in rows if "\n" in r.label), "runs over several lines; close its quotes.")
     if 2 * sum(count for label, count in counts.items() if _NUMERIC.fullmatch(label)) <= counts.total():
+        _refuse_respellings(source, firsts, counts)
         names = {name: number for number, name in enumerate(sorted(firsts))}
         return names, names
     numbers = {label: number for label in firsts if (number := _whole(label)) is not None}
@@ -113,14 +117,24 @@ def _own_classes(source: str, firsts: dict[str, Row], counts: Counter[str]) -> t
     return {str(number): number for number in range(max(numbers.values()) + 1)}, numbers
 
 
+def _refuse_respellings(source: str, firsts: dict[str, Row], counts: Counter[str]) -> None:
+    """A slip that passed for a class would shift the labels of those after it. 'a' and 'A' may well be two classes."""
+    usual: dict[str, str] = {}
+    for label, _ in counts.most_common():
+        plain = " ".join(_DECORATION.sub("", unicodedata.normalize("NFKC", label)).casefold().split())
+        if len(label) > 1 and (other := usual.setdefault(plain, label)) != label:
+            fix = "spell them alike, or pass classes= if they are two classes."
+            _refuse(source, [firsts[label]], f"looks like another spelling of {other!r:.80}; {fix}")
+
+
 def _given_classes(source: str, firsts: dict[str, Row], classes: Mapping[str, int]) -> dict[str, int]:
     """A number is a class's name if any class is named by a number, and otherwise the label itself."""
-    named = [(number, label) for name, label in classes.items() if (number := _whole(str(name))) is not None]
+    named = [(number, label) for name, label in classes.items() if (number := _whole(name)) is not None]
     repeats = Counter(number for number, _ in named)
     by_number = {number: label for number, label in named if repeats[number] == 1}
     if not named:
         by_number = {label: label for label in classes.values()}
-    by_name = {str(name): label for name, label in classes.items()}
+    by_name = {composed(name): label for name, label in classes.items()}
     numbers = {}
     for label in firsts:
         if label in by_name:
