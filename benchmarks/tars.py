@@ -92,7 +92,8 @@ def measure_start(root: str, shards: int, ranks: int, shuffle: Any, resume: bool
 
     def loader() -> Any:
         source = make_source(f"{root}/{{00000..{shards - 1:05}}}.tar", transform, index=f"{root}/index")
-        return make_loader(source, 32, shuffle, drop_last=True, topology=feedline.Topology(ranks - 1, ranks))
+        lanes = {"lanes": ranks} if shuffle == "blocks" else {}
+        return make_loader(source, 32, shuffle, drop_last=True, topology=feedline.Topology(ranks - 1, ranks), **lanes)
 
     if resume is True:
         earlier = loader()

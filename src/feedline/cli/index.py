@@ -1,12 +1,11 @@
 """`feedline index`."""
 
-from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import typer
 
-from feedline.cli import terminal
-from feedline.errors import FeedlineError
+from feedline.cli import output
+from feedline.cli.arguments import Labels, Section
 
 
 def index(
@@ -14,7 +13,7 @@ def index(
         list[str],
         typer.Argument(
             metavar="PATH...",
-            help="Tar shards, as paths, URLs, globs, brace ranges or their folder; or one folder of <class>/<image>.",
+            help="Shards, as paths, URLs, globs, brace ranges or their folder; or one folder of images; or one config.",
             show_default=False,
         ),
     ],
@@ -24,36 +23,32 @@ def index(
     ] = None,
     seek_points: Annotated[bool, typer.Option(help="Also record where each JPEG's decoding can begin.")] = True,
     again: Annotated[bool, typer.Option("--again", help="Read even the shards that are indexed already.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object and no progress.")] = False,
+    section: Section = None,
+    labels: Labels = None,
+    as_json: output.AsJson = False,
 ) -> None:
-    """Index tar shards or an image folder ahead of time. The data is only read. Exits with 1 if any is left out."""
-    from feedline.cli import indexing
+    """Index tar shards or images ahead of time. The data is only read. Exits with 1 if any of it is left out."""
+    with output.at_work() as warnings:
+        from feedline.cli import indexing
 
-    track = _unseen if as_json else terminal.track
-    try:
-        report = indexing.run(paths, publish, seek_points, again, track)
-    except FeedlineError as error:
-        if as_json:
-            terminal.emit({"problems": [str(error)]})
-        raise
+        parts = indexing.run(paths, section, labels, indexing.Wishes(publish, seek_points, again))
+    problems = [problem for part in parts for problem in part.pop("problems")]
+    parts = [part for part in parts if part]
     if as_json:
-        terminal.emit(report)
+        output.print_json({"indexed": parts, "problems": problems, "warnings": warnings})
     else:
-        _describe(report)
-    for problem in report["problems"]:
-        terminal.complain("Error", problem)
-    raise typer.Exit(1 if report["problems"] else 0)
+        for part in parts:
+            _describe(part)
+    for problem in problems:
+        output.complain("Error", problem)
+    raise typer.Exit(output.BAD_DATA if problems else 0)
 
 
-def _describe(report: dict[str, Any]) -> None:
-    shards = f" in {report['shards']:,} shard(s)" if report["kind"] == "tars" else ""
-    terminal.say(f"{report['samples']:,} samples{shards}, {report['bytes'] / 1e6:,.1f} MB.")
-    if report.get("extensions"):
-        terminal.say(f"Members: {', '.join(report['extensions'])}.")
-    if report["seek_points"]:
-        terminal.say(f"Seek points: recorded for {report['seek_points']:,} JPEG(s).")
-    terminal.say(f"Index: {report['index']}" + (", to pass as Tars(..., index=)" if report.get("published") else ""))
-
-
-def _unseen(items: Iterable[Any], label: str, total: int) -> Iterator[Any]:
-    return iter(items)
+def _describe(part: dict[str, Any]) -> None:
+    holder = output.counted(part["shards"], "shard") if part["kind"] == "tars" else part["root"]
+    output.say(f"{output.counted(part['samples'], 'sample')} in {holder}, {part['bytes'] / 1e6:,.1f} MB.")
+    if part.get("extensions"):
+        output.say(f"Members: {', '.join(part['extensions'])}.")
+    if part["seek_points"]:
+        output.say(f"Seek points: recorded for {output.counted(part['seek_points'], 'JPEG')}.")
+    output.say(f"Index: {part['index']}" + (", to pass as Tars(..., index=)" if part.get("published") else ""))

@@ -3,52 +3,86 @@
 import glob
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from feedline.cache import cache_directory
+from feedline.cli import opening, output
+from feedline.cli.parts import holders_of
 from feedline.errors import ConfigError, warn
 from feedline.image.extension import native_missing
 from feedline.image.seek_store import SeekStore
-from feedline.sources import image_files
+from feedline.sources.adopt import reader_for
 from feedline.sources.folder import ImageFolder
-from feedline.sources.tars import published
+from feedline.sources.image_files import ImageFileReader
+from feedline.sources.tars import Tars, published
 from feedline.sources.tars.index import seek_namespace
 from feedline.sources.tars.own_index import OwnIndex
 from feedline.sources.tars.parallel import as_finished
-from feedline.sources.tars.scanning import LARGEST_JPEG, PointsOf
-from feedline.storage import Storage, StorageError, shown
+from feedline.sources.tars.scanning import LARGEST_JPEG, BadShard, PointsOf
+from feedline.storage import Object, Storage, StorageError, shown
 
-Report = dict[str, Any]
-Track = Callable[[Iterable[Any], str, int], Iterator[Any]]
+Report = dict[str, Any]  # always with "problems"; with nothing else if they ended the work
+
+_Item = TypeVar("_Item")
 
 
-def run(paths: list[str], publish: str | None, seek_points: bool, again: bool, track: Track) -> Report:
-    if len(paths) == 1 and os.path.isdir(folder := os.path.expanduser(paths[0])):
-        # Compressed shards count too, so that they get their own error.
-        patterns = (os.path.join(glob.escape(folder), name) for name in ("*.tar", "*.tar.*", "*.tgz"))
-        if (pattern := next((each for each in patterns if glob.glob(each)), None)) is None:
-            return _of_folder(folder, publish, seek_points, track)
-        paths = [pattern]
+class Wishes(NamedTuple):
+    publish: str | None
+    seek_points: bool
+    again: bool
+
+
+def run(paths: list[str], section: str | None, labels: str | None, wishes: Wishes) -> list[Report]:
+    first = os.path.expanduser(paths[0])
+    try:
+        if len(paths) == 1 and opening.is_config(first):
+            return _of_config(first, section, labels, wishes)
+        if section is not None:
+            raise ConfigError("--section is for one config; leave it out.")
+        if len(paths) == 1 and os.path.isdir(first):
+            # Compressed shards count too, so that they get their own error.
+            patterns = (os.path.join(glob.escape(first), name) for name in ("*.tar", "*.tar.*", "*.tgz"))
+            if labels is not None or not (paths := [each for each in patterns if glob.glob(each)][:1]):
+                _check_fit_for_folders(wishes)
+                return [_of_folder(reader_for(ImageFolder(first, labels=labels)))]
+        if labels is not None:
+            raise ConfigError("--labels is for one folder of images; leave it out.")
+        storage = Storage()
+        return [_of_shards(storage, storage.expand(paths), wishes)]
+    except BadShard as error:
+        return [{"problems": [str(error)]}]
+
+
+def _of_config(path: str, section: str | None, labels: str | None, wishes: Wishes) -> list[Report]:
+    with opening.open_loader(path, section, labels, lambda image: image) as loader:
+        holders = list({id(each): each for each in holders_of(loader.dataset)}.values())
+    indexes = [each._samples.index for each in holders if isinstance(each, Tars)]
+    readers = [reader_for(each) for each in holders if not isinstance(each, Tars)]
+    folders = [reader for reader in readers if isinstance(reader, ImageFileReader)]
+    if not indexes and not folders:
+        raise ConfigError(f"{path!r} reads neither shards nor a folder of images, so there is nothing to index.")
+    if not indexes:
+        _check_fit_for_folders(wishes)
+    reports = [_of_shards(index.storage, index.shards, wishes) for index in indexes]
+    return reports + [_of_folder(each) for each in folders if wishes.seek_points and not native_missing()]
+
+
+def _of_shards(storage: Storage, shards: Sequence[Object], wishes: Wishes) -> Report:
+    publish, seek_points, again = wishes
     if seek_points and (missing := native_missing()):
         warn(f"Seek points are left out, since the native extension is not in use ({missing}).")
-    return _of_shards(paths, publish, seek_points and not native_missing(), again, track)
-
-
-def _of_shards(paths: list[str], publish: str | None, seek_points: bool, again: bool, track: Track) -> Report:
-    storage = Storage()
-    shards = storage.expand(paths)
+        seek_points = False
     recorder = _Recorder(SeekStore.of(seek_namespace(shards)) if publish is None else None)
     points_of: PointsOf | None = recorder.points_of if seek_points else None
-
-    def shown_in_turn(finished: Iterator[Any]) -> Iterator[Any]:
-        return track(finished, "Indexing shards", len(shards))
-
+    track = partial(_tracked, label="Indexing shards", total=len(shards))
     if publish is None:
-        own = OwnIndex(storage, shards, shown_in_turn, points_of, again or seek_points)
+        # The cache may have dropped seek points since, and only the JPEGs themselves say which it should have.
+        own = OwnIndex(storage, shards, track, points_of, again or seek_points)
         summaries, place = own.summaries, own.folder
     else:
-        summaries, place = published.publish(storage, shards, publish, points_of, shown_in_turn, again), shown(publish)
+        summaries, place = published.publish(storage, shards, publish, points_of, track, again), shown(publish)
     samples, problems = sum(summary.samples for summary in summaries), recorder.finish()
     if not samples:
         problems.append("The shards hold no samples; members must be files named <key>.<extension>.")
@@ -65,16 +99,18 @@ def _of_shards(paths: list[str], publish: str | None, seek_points: bool, again: 
     }
 
 
-def _of_folder(folder: str, publish: str | None, seek_points: bool, track: Track) -> Report:
-    if publish is not None or not seek_points:
+def _check_fit_for_folders(wishes: Wishes) -> None:
+    if wishes.publish is not None or not wishes.seek_points:
         raise ConfigError(
-            f"{folder} has no shards, and an image folder has only seek points, which are kept in the cache; leave out "
-            "--publish and --no-seek-points, and set FEEDLINE_CACHE to choose the place."
+            "There are no shards here, and a folder of images has only seek points, which are kept in the cache; leave "
+            "out --publish and --no-seek-points, and set FEEDLINE_CACHE to choose the place."
         )
     if missing := native_missing():
         raise ConfigError(f"Seek points need the native extension, which is not in use ({missing}).")
-    listing, storage = ImageFolder(folder)._listing, Storage()
-    recorder = _Recorder(image_files.seek_store_of(listing))
+
+
+def _of_folder(reader: Any) -> Report:
+    listing, storage, recorder = reader._listing, Storage(), _Recorder(reader.store)
 
     def record(number: int, stop: threading.Event) -> int | str:
         """The file's size, or what is wrong."""
@@ -88,19 +124,27 @@ def _of_folder(folder: str, publish: str | None, seek_points: bool, track: Track
         return file.size
 
     size, problems = 0, []
-    for _, result in track(as_finished(record, range(len(listing))), "Indexing images", len(listing)):
+    for _, result in _tracked(as_finished(record, range(len(listing))), "Indexing images", len(listing)):
         if isinstance(result, str):
             problems.append(result)
         else:
             size += result
     return {
         "kind": "folder",
+        "root": str(reader.dataset.root),
         "samples": len(listing),
         "bytes": size,
         "seek_points": recorder.count,
         "index": cache_directory(),
         "problems": sorted(problems) + recorder.finish(),
     }
+
+
+def _tracked(items: Iterable[_Item], label: str, total: int) -> Iterator[_Item]:
+    with output.progress(label, total) as advance:
+        for item in items:
+            yield item
+            advance(1)
 
 
 class _Recorder:

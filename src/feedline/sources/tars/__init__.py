@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from feedline.errors import ConfigError, warn
+from feedline.image.decoding import open_rgb
 from feedline.image.recognize import Transform, check_callable
-from feedline.image.reference import open_rgb
 from feedline.image.renderer import blaming
 from feedline.permutation import Indices
 from feedline.sources.protocol import Reader, Source

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.errors import ConfigError
-from feedline.image.reference import InMemory, open_image
+from feedline.image.decoding import InMemory, open_image
 from feedline.sources.directory import IMAGE_ENDINGS
 from feedline.sources.tars.format import Summary
 from feedline.sources.tars.names import WHOLE_NUMBERS, code_of, kind_of

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from feedline.errors import SampleError
-from feedline.image.reference import InMemory
+from feedline.image.decoding import InMemory
 from feedline.image.renderer import Files
 from feedline.image.seek_store import SeekStore
 from feedline.permutation import Indices

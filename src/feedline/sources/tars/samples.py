@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from feedline.errors import SampleError
-from feedline.image.reference import InMemory
+from feedline.image.decoding import InMemory
 from feedline.image.renderer import blaming
 from feedline.sources.protocol import digest
 from feedline.sources.tars import names

@@ -35,6 +35,10 @@ class Scanned(NamedTuple):
     points: bytes
 
 
+class BadShard(ConfigError):
+    """The data is at fault, not the call."""
+
+
 class Stopped(Exception):
     """Nobody waits for the scan any more."""
 
@@ -49,7 +53,7 @@ def scan(
         try:
             return scanner.run()
         except Malformed as problem:
-            raise ConfigError(
+            raise BadShard(
                 f"{shard.url} is not a sound tar: {problem} ({scanner.whereabouts()}); write or copy it again."
             ) from None
 
@@ -61,7 +65,7 @@ def _refuse_compressed(shard: Object, start: bytes) -> None:
         if start.startswith(magic):
             name = shard.url.rpartition("/")[2] if shard.is_remote else shard.url
             stem = name.rpartition(".tar.")[0] or name.rpartition(".tgz")[0] or f"{name.removesuffix('.tar')}-plain"
-            raise ConfigError(
+            raise BadShard(
                 f"{shard.url} is compressed, so its samples cannot be read one at a time; make a plain tar of it with: "
                 f"{program} -dc < {shlex.quote(name)} > {shlex.quote(stem + '.tar')}"
             )
