@@ -1,7 +1,11 @@
-"""Servers for the storage tests, all on loopback: a small S3 that can misbehave, and the real SeaweedFS."""
+"""Servers for the storage tests, all on loopback: a small S3 that can misbehave, and the real SeaweedFS.
+
+A test module imports the fixtures that it uses by name. Nothing here imports torch.
+"""
 
 import contextlib
 import hashlib
+import json
 import os
 import shutil
 import socket
@@ -15,6 +19,9 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote
 from xml.sax.saxutils import escape
+
+import pytest
+from redis_servers import missing, wait_until
 
 KEY, SECRET = "dummy-access-key", "dummy-secret-value"
 QUICK_RETRIES = {"backoff": {"init_backoff": 0.001, "max_backoff": 0.01}}
@@ -118,7 +125,8 @@ class _Handler(BaseHTTPRequestHandler):
         if span is not None:
             start, stop = span[0] + (fault == "shifted"), min(span[1], len(data))
             if start >= len(data):
-                return self._send(416, b"")
+                self._send(416, b"")
+                return
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
             data = data[start : stop - (fault == "short")]
         if self.command == "GET":
@@ -150,3 +158,82 @@ class _Handler(BaseHTTPRequestHandler):
         ]
         more = f"<NextContinuationToken>{escape(page[-1])}</NextContinuationToken>" if page != keys else ""
         return f"<ListBucketResult>{''.join(rows)}{more}</ListBucketResult>".encode()
+
+
+def outside_settings() -> list[str]:
+    """The variables that could send a client to another host, or give it somebody's credentials."""
+    return [
+        name
+        for name in os.environ
+        if name.upper().startswith(("AWS_", "GOOGLE_", "AZURE_")) or name.upper().endswith("_PROXY")
+    ]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def loopback_only() -> Iterator[None]:
+    with pytest.MonkeyPatch.context() as patch:
+        for name in outside_settings():
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture
+def server(loopback_only) -> Iterator[FaultyServer]:
+    with FaultyServer() as running:
+        yield running
+
+
+def failing(*faults: int | str, method: str = "GET") -> Callable[[Seen], int | str | None]:
+    """Each of these faults once, on the first requests of one kind."""
+    left = iter(faults)
+    return lambda request: next(left, None) if request.method == method else None
+
+
+@contextlib.contextmanager
+def seaweedfs() -> Iterator[str]:
+    """The endpoint of a private SeaweedFS, which checks signatures and makes a bucket at its first upload."""
+    installed = Path(__file__).parents[1] / "build" / "seaweedfs" / "bin"
+    program = shutil.which("weed", path=installed) or shutil.which("weed")
+    if program is None:
+        missing("no SeaweedFS; install it with .ci/seaweedfs")
+    with tempfile.TemporaryDirectory(prefix="weed") as folder:  # a socket's path must be short
+        login = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
+        Path(folder, "s3.json").write_text(json.dumps({"identities": [login]}))
+        names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+        ports = dict(zip(names, _free_ports(len(names)), strict=True))
+        flags = {
+            **ports,
+            "dir": folder,
+            "ip": "127.0.0.1",
+            "ip.bind": "127.0.0.1",
+            "master.telemetry": "false",
+            "master.volumeSizeLimitMB": 1024,
+            "master.raftHashicorp": "true",
+            "master.electionTimeout": "400ms",
+            "volume.max": 32,
+            "volume.minFreeSpace": "1MiB",
+            "filer.localSocket": f"{folder}/filer",
+            "s3": "true",
+            "s3.config": f"{folder}/s3.json",
+            "s3.localSocket": f"{folder}/s3",
+            "s3.port.iceberg": 0,
+        }
+        command = [program, f"-logdir={folder}", "server", *(f"-{name}={value}" for name, value in flags.items())]
+        log = Path(folder, "log")
+        with log.open("wb") as output, subprocess.Popen(command, cwd=folder, stdout=output, stderr=output) as process:
+            try:
+                wait_until(lambda: process.poll() is not None or _is_open(ports["s3.port"]), "SeaweedFS listens", 120)
+                assert process.poll() is None, log.read_text()
+                yield f"http://127.0.0.1:{ports['s3.port']}"
+            finally:
+                process.kill()
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def _is_open(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

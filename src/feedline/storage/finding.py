@@ -5,7 +5,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from feedline.errors import ConfigError
-from feedline.storage.objects import Object, StorageError, is_web, shown
+from feedline.storage.objects import Object, StorageError, check_address, is_web, shown
 from feedline.storage.patterns import fixed_start, is_glob, matches
 from feedline.storage.remote import Remote
 
@@ -15,6 +15,8 @@ _WORTH_A_LISTING = 16  # names in one folder
 
 def find(remote: Remote, names: list[str], inside: str) -> dict[str, list[Object]]:
     """What each name stands for. It stops at the first that stands for nothing."""
+    for name in names:
+        check_address(name)
     listed = _listed(remote, names)
     found = {name: [listed[name]] for name in names if name in listed}
     others = [name for name in dict.fromkeys(names) if name not in listed]
@@ -53,7 +55,7 @@ def _resolve(remote: Remote, name: str, inside: str) -> list[Object]:
             return [one]
         return [] if is_web(name) else _resolve(remote, name + "/", inside)
     if is_web(name):
-        raise ConfigError(f"{shown(name)} needs a listing, which web servers lack; write a range like {{000..099}}.tar.")
+        raise ConfigError(f"{shown(name)} needs a listing, which web servers lack; write a range, {{000..099}}.tar.")
     folder = fixed_start(pattern).rpartition("/")[0]
     if folder.count("/") < 2:
         raise ConfigError(f"{name} has a wildcard in the bucket's name; name the bucket in full.")

@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from feedline.errors import FeedlineError
+from feedline.errors import ConfigError, FeedlineError
 from feedline.permutation import Indices
 
 if TYPE_CHECKING:
     from feedline.storage.handle import Storage
 
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
-_USER = re.compile(r"(?<=://)[^/\s]*@")
+# A colon that no port follows begins a password, which may hold slashes. Azure's container@account is no login.
+_PASSWORD = re.compile(r"(?<=://)[^/:\[]*:(?!\d+(?:[/?]|$)).*@", re.DOTALL)
+_USER = re.compile(r"(?<=://)[^/]*@")
+_BUCKET_QUERY = re.compile(r"\?[\w-]+=.*", re.DOTALL)  # a question mark alone is a wildcard there
 # The parts of a presigned URL that change with each signing, while the object stays the same.
 _SIGNING = re.compile(
     r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|sig|s[etpv])=",
@@ -70,7 +73,23 @@ def is_web(text: str) -> bool:
 
 def shown(address: str) -> str:
     """A path or URL, less whatever in it may be a credential."""
-    return _USER.sub("", address.partition("?")[0]) if is_web(address) else address
+    if not is_url(address):
+        return address
+    if is_web(address) and _USER.search(path := address.partition("?")[0]):
+        return _USER.sub("", path, count=1)
+    address = _PASSWORD.sub("", address, count=1)
+    return address.partition("?")[0] if is_web(address) else _BUCKET_QUERY.sub("", address)
+
+
+def check_address(address: str) -> None:
+    """Refuse a credential that would be taken for part of a name, and then be shown or sent as one."""
+    if not is_web(address) and shown(address) != address:
+        raise ConfigError(
+            f"{shown(address)} was given with a login or a query, which a bucket's URL cannot hold; put credentials "
+            "in the environment or in storage_options."
+        )
+    if is_web(address) and not _USER.search(address.partition("?")[0]) and _PASSWORD.search(address):
+        raise ConfigError(f"The password of {shown(address)} holds / or ?; write them as %2F and %3F.")
 
 
 def changed(known: Object, size: int, version: str) -> StorageError:

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from feedline.errors import ConfigError
 from feedline.storage import relay
 from feedline.storage.client import Entry, Refusal, Reply, Request, Trouble, Verb
-from feedline.storage.objects import Object, StorageError, changed, is_web, shown
+from feedline.storage.objects import Object, StorageError, changed, check_address, is_web, shown
 from feedline.storage.settings import Settings
 
 _BUCKET_SCHEMES = "s3", "s3a", "gs", "az", "azure", "abfs", "abfss", "adl"
@@ -20,7 +20,10 @@ _REMEDIES: dict[Trouble, str] = {
     "refused": "check the URL, and the endpoint and region in the environment or in storage_options",
     "no ranges": "serve the files from one that honours them, such as nginx or any S3 server, or copy them to a disk",
     "past the end": "check the server, and any proxy on the way",
-    "unreachable": "check the address, the endpoint and the network",
+    "unreachable": (
+        "check the address, the endpoint and the network, and that a bucket has credentials (a public one needs "
+        "storage_options={'skip_signature': True})"
+    ),
     "passing": "check the server, or allow more time with storage_options['retry_config']",
 }
 
@@ -67,6 +70,7 @@ class Remote:
         return Object(shown(address), entry.size, entry.version, address, self._settings.endpoint(_scheme(address)))
 
     def _ask(self, verb: Verb, address: str, quit: threading.Event | None = None, **details: Any) -> Reply | Refusal:
+        check_address(address)
         options = self._settings.options(_scheme(address))
         request = Request(verb, *_split(address), options, self._settings.name, **details)
         began, pauses, attempts = time.monotonic(), self._settings.pauses(), 0

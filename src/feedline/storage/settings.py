@@ -12,6 +12,7 @@ from feedline.errors import ConfigError, whole_number
 
 _ENDPOINT_VARIABLES = {
     "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+    "gs": ("GOOGLE_BASE_URL",),
     "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_NAME"),
 }
 _jitter = random.SystemRandom()  # the global generator is the sample's, and must not be drawn from
@@ -48,9 +49,16 @@ class Settings:
         words = "endpoint", "account_name", "base_url"
         given = [str(value) for name, value in sorted(self._store.items()) if any(w in name.lower() for w in words)]
         family = "s3" if scheme.startswith("s3") else "gs" if scheme == "gs" else "az"
-        return " ".join(filter(None, [*given, *map(os.environ.get, _ENDPOINT_VARIABLES.get(family, ()))]))
+        return " ".join(filter(None, [*given, *map(os.environ.get, _ENDPOINT_VARIABLES[family])]))
 
     def options(self, scheme: str) -> dict[str, Any]:
+        named = {name.lower().removeprefix("aws_"): value for name, value in self._store.items()}
+        given = named.get("endpoint") or named.get("endpoint_url")
+        if scheme.startswith("s3") and given and os.environ.get("AWS_ENDPOINT_URL_S3", given) != given:
+            raise ConfigError(
+                "AWS_ENDPOINT_URL_S3 would overrule the endpoint in storage_options; unset it, or set AWS_ENDPOINT_URL "
+                "in its place."
+            )
         # Whoever writes http:// in an endpoint means it.
         implied = {"allow_http": True} if "http://" in self.endpoint(scheme) else {}
         return self._store | {"client_options": implied | self._client}
