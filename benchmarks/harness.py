@@ -1,6 +1,7 @@
 """What the benchmarks share: their files, and running contenders in turn, each in a process of its own."""
 
 import argparse
+import hashlib
 import json
 import os
 import statistics
@@ -16,6 +17,8 @@ import psutil
 
 Result = dict[str, Any]
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+PROJECT = Path(__file__).resolve().parent.parent
+WORK_FOLDER = PROJECT / "build" / "benchmarks"
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -93,3 +96,20 @@ def compare(title: str, results: Mapping[str, list[Result]], key: str, ours: str
     own, other = rates(results[ours], key), rates(results[best], key)
     ratios = [one / two for one, two in zip(own, other, strict=True)]
     print(f"{title}: {ours} {spread(own)}/s, {best} {spread(other)}/s, ratio {spread(ratios, '.2f')}", flush=True)
+
+
+def ratio(own: list[Result], other: list[Result], key: str) -> str:
+    """Taken round by round."""
+    return spread([one[key] / two[key] for one, two in zip(own, other, strict=True)], ".2f")
+
+
+def table(titles: list[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Print Markdown."""
+    print(f"\n| {' | '.join(titles)} |\n|{'---|' * len(titles)}")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def label(photos: Path) -> str:
+    """A name for files made from these photos, so that those kept from other photos are not mistaken for them."""
+    return f"photos-{hashlib.sha256(bytes(photos.resolve())).hexdigest()[:8]}"
