@@ -1,17 +1,21 @@
 """Turns a command's PATH into a loader."""
 
+import glob
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from torchvision import transforms as T
 
 import feedline
-from feedline.errors import ConfigError, FeedlineError, FeedlineWarning
+from feedline.errors import ConfigError, FeedlineError, FeedlineWarning, warn
 from feedline.image.recognize import Transform
 from feedline.loader import Loader
+from feedline.sources.directory import is_hidden
 from feedline.sources.growing import GrowingSource
+from feedline.sources.tars import Tars
 from feedline.storage.objects import is_url, shown
 from feedline.topology import Topology
 
@@ -19,6 +23,7 @@ PATIENCE_SECONDS = 60.0  # for a batch, where the config sets no timeout
 
 _CONFIG_ENDINGS = (".yaml", ".yml", ".json", ".toml")
 _SHARD_ENDINGS = (".tar", ".tar.gz", ".tgz")
+_SPLITS = {"train", "val", "valid", "validation", "test"}
 
 
 def is_config(path: str) -> bool:
@@ -33,7 +38,12 @@ def usual_transform() -> Transform:
 
 
 def open_loader(
-    path: str, section: str | None, labels: str | None, transform: Transform, **options: Any
+    path: str,
+    section: str | None,
+    labels: str | None,
+    transform: Transform,
+    open_shards: Callable[[str, Transform], Any] = Tars,
+    **options: Any,
 ) -> Loader[Any]:
     """The config's loader; or one of the data at `path`, with `transform` for its photos and these `options`."""
     path = os.path.expanduser(path)
@@ -46,45 +56,67 @@ def open_loader(
             f"--section is for a config, and {shown(path)!r} ends in none of {' '.join(_CONFIG_ENDINGS)}; leave it out."
         )
     else:
-        loader = Loader(_source(path, labels, transform), topology=Topology(), **options)
+        are_shards = labels is None and names_shards(path)
+        source = open_shards(shards_in(path), transform) if are_shards else _folder(path, labels, transform)
+        if are_shards and source._fields.image is None:
+            source.transform = None
+        loader = Loader(source, topology=Topology(), **options)
     if loader.num_workers:
         loader.timeout = loader.timeout or PATIENCE_SECONDS
     return loader
 
 
-def _source(path: str, labels: str | None, transform: Transform) -> Any:
+def names_shards(path: str) -> bool:
+    """A folder may hold both: shards and their published index, or class folders and the tars that they came from."""
+    if os.path.isdir(path):
+        folders, files = _contents(path)
+        classes = [name for name in folders if not os.path.exists(os.path.join(path, name, "tars.manifest"))]
+        return sum(name.endswith(_SHARD_ENDINGS) for name in files) > len(classes)
+    is_pattern = bool(set(path) & set("*?[{")) and not os.path.exists(path)
+    return is_url(path) or path.lower().endswith(_SHARD_ENDINGS) or is_pattern
+
+
+def shards_in(path: str) -> str:
+    """A folder stands for its plain shards. If it has only compressed ones, those get their own error."""
+    if os.path.isdir(path) and not any(name.endswith(".tar") for name in _contents(path)[1]):
+        return os.path.join(glob.escape(path), "*.t*gz")
+    return path
+
+
+def _folder(path: str, labels: str | None, transform: Transform) -> Any:
     if labels is not None:
         return feedline.ImageFolder(path, transform, labels=labels)
-    if os.path.isdir(path):
-        return _in_folder(path, transform)
-    if is_url(path) or path.lower().endswith(_SHARD_ENDINGS) or (set(path) & set("*?[{") and not os.path.exists(path)):
-        return feedline.Tars(path, transform)
-    problem = f"{path!r} is not a folder, a shard or a config" if os.path.exists(path) else f"There is no {path!r}"
-    raise ConfigError(f"{problem}; name a folder, .tar files, or a config that ends in {' '.join(_CONFIG_ENDINGS)}.")
-
-
-def _in_folder(path: str, transform: Transform) -> Any:
+    if not os.path.isdir(path):
+        problem = f"{path!r} is not a folder, a shard or a config" if os.path.exists(path) else f"There is no {path!r}"
+        endings = " ".join(_CONFIG_ENDINGS)
+        raise ConfigError(f"{problem}; name a folder, .tar files, or a config that ends in {endings}.")
     if (mnist := _mnist_in(path)) is not None:
         return mnist
-    has_shards = has_files = False
-    try:
-        with os.scandir(path) as entries:
-            for entry in entries:
-                if entry.name.startswith(".") or entry.name in ("__MACOSX", "lost+found"):
-                    continue
-                if os.path.isdir(entry.path):
-                    return feedline.ImageFolder(path, transform)
-                has_files, has_shards = True, has_shards or entry.name.endswith(".tar")
-    except OSError as error:
-        raise ConfigError(f"Cannot list {path!r}: {error.strerror}; name a folder that you may read.") from None
-    if has_shards:
-        return feedline.Tars(path, transform)
-    if has_files:
+    folders, files = _contents(path)
+    if not folders:
         raise ConfigError(
             f"{path!r} has files but no class folders; name the folder above it, or add --labels FILE, a CSV of each "
             "image's name and class."
+            if files
+            else f"{path!r} is empty; name a folder of class folders, or of shards."
         )
-    raise ConfigError(f"{path!r} is empty; name a folder of class folders, or of shards.")
+    if "train" in folders and set(folders) <= _SPLITS:
+        warn(f"The classes of {path!r} look like splits; name one of them, such as {os.path.join(path, 'train')!r}.")
+    return feedline.ImageFolder(path, transform)
+
+
+def _contents(path: str) -> tuple[list[str], list[str]]:
+    """The names of the folders and of the files."""
+    try:
+        with os.scandir(path) as entries:
+            shown_entries = [(entry.name, _is_folder(entry)) for entry in entries if not is_hidden(entry.name)]
+    except OSError as error:
+        raise ConfigError(f"Cannot list {path!r}: {error.strerror}; name a folder that you may read.") from None
+    return [name for name, is_one in shown_entries if is_one], [name for name, is_one in shown_entries if not is_one]
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # a link to itself would raise
 
 
 def _mnist_in(path: str) -> Any:

@@ -73,6 +73,10 @@ def class_names(dataset: Any) -> dict[int, str]:
     return dict(enumerate(map(str, names))) if isinstance(names, Sequence) and not isinstance(names, str) else {}
 
 
+def class_title(label: int, name: str | None) -> str:
+    return str(label) if name in (None, str(label)) else f"{label}: {name}"
+
+
 def fields_of(value: Any) -> list[Any]:
     """The items of a sample or a batch, whether it is a tuple, a dict or a single array."""
     if isinstance(value, Mapping):

@@ -6,7 +6,7 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torchvision
@@ -55,40 +55,39 @@ class Race:
         for layer in parts.layers_of(self._loader.dataset):
             if isinstance(layer, Cached):
                 layer._kept = None
-        run, self._steps = self._pass(itertools.islice(self._loader, self._steps))
+        before = self._loader.stats()["batches"]
+        run = self._feedline(itertools.islice(self._loader, self._steps))
+        self._steps = self._loader.stats()["batches"] - before
         return run
 
     def later_epoch(self) -> Run:
         """Over what the last first epoch has read."""
         if self._steps < len(self._loader):
-            return self._pass(itertools.islice(self._loader, self._steps))[0]
-        return self._pass(itertools.chain.from_iterable(itertools.repeat(self._loader)))[0]
+            return self._feedline(itertools.islice(self._loader, self._steps))
+        return self._feedline(itertools.chain.from_iterable(itertools.repeat(self._loader)))
 
     def stock(self, workers: int) -> Run:
-        """In its stride: the clock starts once every worker has delivered, and there is no pause between epochs."""
-        loader, setup = self._loader, self._loader._setup()
-        sizes, batches = itertools.tee(itertools.cycle(self.batches()))
-        start = parts.starting(loader.worker_init_fn, loader.dataset)
-        with _stock_failures():
+        """At its best: without a pause between epochs."""
+        loader, work = self._loader, self._loader._setup().work
+        wanted, delivered = itertools.tee(itertools.cycle(self.batches()))
+
+        def sizes() -> Iterator[int]:
             stock = DataLoader(
-                stock_twin(setup.work.reader.dataset),
-                batch_sampler=batches,
+                stock_twin(work.reader.origin),
+                batch_sampler=wanted,
                 num_workers=workers,
-                collate_fn=setup.work.collate_fn,
-                worker_init_fn=start,
+                collate_fn=work.collate_fn,
+                worker_init_fn=parts.starting(loader.worker_init_fn, loader.dataset),
                 timeout=loader.timeout if workers else 0,
                 multiprocessing_context=loader.multiprocessing_context if workers else None,
             )
-            samples, started, turn = 0, time.perf_counter(), max(workers, 1)
-            for count, (batch, indices) in enumerate(zip(stock, sizes, strict=False), 1):
+            for batch, indices in zip(stock, delivered, strict=False):
                 if loader.batch_transform is not None:
                     loader.batch_transform(*(batch if isinstance(batch, tuple | list) else [batch]))
-                samples, now = samples + len(indices), time.perf_counter()
-                if count == turn:
-                    samples, started = 0, now
-                elif count % turn == 0 and now - started >= self._seconds:  # workers deliver in bursts
-                    break
-        return Run(samples, now - started, {})
+                yield len(indices)
+
+        with _stock_failures():
+            return Run(*pace(sizes(), workers, self._seconds), {})
 
     def batches(self) -> Iterator[list[int]]:
         """Of the samples that were picked, without the bad ones, at which the stock loader would stop."""
@@ -97,17 +96,42 @@ class Race:
             if sound := [index for index in step.indices.tolist() if index not in bad]:
                 yield sound
 
-    def _pass(self, batches: Iterator[Any]) -> tuple[Run, int]:
+    def _feedline(self, batches: Iterator[Any]) -> Run:
         # Closed each time, or it would prefetch on the other's clock.
         with self._loader as loader:
             loader.set_epoch(0)
-            before, started = loader.stats(), time.perf_counter()
-            for _ in batches:
-                if (seconds := time.perf_counter() - started) >= self._seconds:
-                    break
+            work, before, tally = loader._setup().work, loader.stats(), loader._tally
+
+            def sizes() -> Iterator[int]:
+                so_far = tally._samples
+                for _ in batches:
+                    yield tally._samples - so_far
+                    so_far = tally._samples
+
+            samples, seconds = pace(sizes(), 0 if work.is_native else work.workers, self._seconds)
             after = loader.stats()
-        spent = {key: after[key] - before[key] for key in after if key.endswith("_seconds")}
-        return Run(after["samples"] - before["samples"], seconds, spent), after["batches"] - before["batches"]
+        timed = samples / (after["samples"] - before["samples"])
+        return Run(samples, seconds, {key: (after[key] - before[key]) * timed for key in after if "_seconds" in key})
+
+
+def pace(
+    sizes: Iterable[int], processes: int, seconds: float, clock: Callable[[], float] = time.perf_counter
+) -> tuple[int, float]:
+    """The samples and the time of about `seconds` of batches, given their sizes as they come.
+
+    Worker processes start slowly and then deliver in bursts, so the clock runs from the first burst to a later one.
+    """
+    samples, started = 0, clock()
+    timed = samples, 0.0
+    for count, size in enumerate(sizes, 1):
+        samples, now = samples + size, clock()
+        if count <= processes or count % max(processes, 1) == 0:
+            timed = samples, now - started
+            if count == processes:
+                samples, started = 0, now
+            elif count > processes and now - started >= seconds:
+                break
+    return timed
 
 
 def stock_twin(dataset: Any) -> Any:

@@ -1,5 +1,6 @@
 """Says in plain words what limits a loader, and what to change."""
 
+import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from feedline.cli.output import counted
 
 _WORTH_NAMING = 0.25  # of the workers' time
 _SLOW_STORAGE = 0.4
-_IDLE = 0.5  # workers that are busy for less of the time are not the limit
+_MOST = 0.5  # of the time on the clock
 _LARGE_PIXELS = 1_000_000
 
 
@@ -21,40 +22,42 @@ class Limit(NamedTuple):
 def diagnose(figures: Figures) -> list[Limit]:
     """The most important first."""
     later = figures.later
-    stages = sorted(STAGES, key=later.share, reverse=True)
-    stages = [stages[0], *(stage for stage in stages[1:] if later.share(stage) >= _WORTH_NAMING)]
-    limits = [*_callers_thread(figures), *(_EXPLAINERS[stage](figures) for stage in stages)]
-    if is_storage_slow(figures) and "read" not in stages:
+    largest = max(STAGES, key=later.share)
+    limits = [_callers_thread(figures) or _EXPLAINERS[largest](figures)]
+    # Later runs find the files in the system's cache, which a large dataset would not fit into.
+    if figures.as_stored.share("read") >= _SLOW_STORAGE and (figures.images or figures.is_remote):
         limits.insert(0, _storage(figures))
-    if figures.python_steps and "transform" not in stages:
-        limits.append(_transform(figures))  # even a quick step costs the threads, and a copy of each sample
-    if figures.collate_fn and "collate" not in stages:
-        limits.append(_collation(figures))
-    return [*limits, *_settings(figures)]
+    is_worth_naming = {
+        "decode": later.share("decode") >= _WORTH_NAMING,
+        "dataset": later.share("dataset") >= _WORTH_NAMING,
+        # Even when they are quick, these cost the threads, and a copy of each sample.
+        "transform": bool(figures.python_steps),
+        "collate": figures.collate_fn is not None,
+    }
+    limits += [
+        _EXPLAINERS[stage](figures) for stage in sorted(STAGES, key=later.share)[::-1] if is_worth_naming.get(stage)
+    ]
+    return list(dict.fromkeys([*limits, *_settings(figures)]))
 
 
-def is_storage_slow(figures: Figures) -> bool:
-    """Later runs find the files in the system's cache, which a large dataset would not fit into."""
-    return figures.as_stored.share("read") >= _SLOW_STORAGE
-
-
-def _callers_thread(figures: Figures) -> Iterator[Limit]:
-    busy = sum(figures.later.spent.values()) / (max(figures.workers, 1) * figures.later.seconds)
-    if busy >= _IDLE:
-        return
-    idle = f"The workers are busy only {busy:.0%} of the time" if figures.workers else f"Loading is {busy:.0%} of it"
-    if figures.batch_transform:
-        yield Limit(
+def _callers_thread(figures: Figures) -> Limit | None:
+    later = figures.later
+    late = figures.batch_transform_seconds * statistics.median(later.rates) / figures.batch_size
+    if late >= _MOST:
+        return Limit(
             "batch_transform",
-            f"batch_transform {figures.batch_transform} runs on the training loop's own thread. {idle}.",
+            f"batch_transform {figures.batch_transform} takes {1000 * figures.batch_transform_seconds:,.1f} ms a "
+            f"batch on the training loop's own thread, which is {min(late, 1):.0%} of the time.",
             "Do that work in the loop, once the batch is on the GPU.",
         )
-    elif figures.workers:
-        yield Limit(
+    if figures.workers and (busy := sum(later.spent.values()) / (figures.workers * later.seconds)) < _MOST:
+        return Limit(
             "hand-over",
-            f"{idle}: a batch of {figures.batch_size} takes longer to hand over than to make.",
-            "Use larger batches; and if samples are many small objects, return a few tensors instead.",
+            f"The workers are busy only {busy:.0%} of the time: a batch of {figures.batch_size} takes longer to hand "
+            "over than to make.",
+            "Use larger batches. If a sample is many small objects, make it a few tensors.",
         )
+    return None
 
 
 def _storage(figures: Figures) -> Limit:
@@ -68,7 +71,7 @@ def _storage(figures: Figures) -> Limit:
         )
     if figures.images is None:
         return Limit(
-            "storage",
+            "copying",
             f"Copying the samples takes {figures.later.share('read'):.0%} of the workers' time; nothing is decoded.",
             "If they are in a file on a slow disk, load it into memory or move it. Otherwise nothing is left to gain.",
         )
@@ -102,13 +105,14 @@ def _transform(figures: Figures) -> Limit:
     share, steps = f"{figures.later.share('transform'):.0%} of the workers' time", figures.python_steps
     if not steps:
         remedy = "Only more cores, a smaller image or fewer steps make it faster."
-        return Limit("transform", f"The transform takes {share}, and all of it is fused.", remedy)
+        state = "in Pillow" if figures.native_missing else "and all of it is fused"
+        return Limit("transform", f"The transform takes {share}, {state}.", remedy)
     first, slowest = next(iter(steps)), max(steps, key=steps.__getitem__)
     others = f", nor {counted(len(steps) - 1, 'step')} after it" if len(steps) > 1 else ""
     return Limit(
         "unfused transform",
         f"{first} is not fused{others}, so samples are finished in Python. The transform takes {share}; the slowest "
-        f"Python step is {slowest}, at {1000 * steps[slowest]:.2g} ms a sample.",
+        f"Python step is {slowest}, at {1000 * steps[slowest]:,.2f} ms a sample.",
         f"{figures.obstacle}." if figures.obstacle else f"Move {first} to the end of the transform, or to the GPU.",
     )
 
@@ -116,7 +120,7 @@ def _transform(figures: Figures) -> Limit:
 def _dataset(figures: Figures) -> Limit:
     return Limit(
         "dataset",
-        f"{figures.own_dataset or figures.source}'s own __getitem__ takes {figures.later.share('dataset'):.0%} of the "
+        f"{figures.own_dataset or figures.source}.__getitem__ takes {figures.later.share('dataset'):.0%} of the "
         "workers' time, and Feedline cannot look inside it.",
         figures.dataset_obstacle
         or "If it opens image files, use feedline.ImageFolder (labels= takes a CSV); if it indexes arrays, "

@@ -55,3 +55,4 @@ class Figures:
     dataset_obstacle: str | None = None
     collate_fn: str | None = None
     batch_transform: str | None = None
+    batch_transform_seconds: float = 0.0  # a batch; they are part of the transform stage too

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import statistics
 import time
-from collections import Counter
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from feedline.cli import parts
 from feedline.cli.bench.figures import Images
@@ -27,28 +28,47 @@ from feedline.sources.protocol import Reader
 _SECONDS = 0.5  # for each look at the samples
 
 
+class Timed:
+    """The user's function, with a note of how long its calls take."""
+
+    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
+        self._function, self.__name__ = function, name or name_of(function)
+        self._calls: list[float] = []
+
+    def __call__(self, *arguments: Any) -> Any:
+        started = time.perf_counter()
+        result = self._function(*arguments)
+        self._calls.append(time.perf_counter() - started)
+        return result
+
+    def seconds_a_call(self) -> float:
+        """Without the first, which may import or compile."""
+        return statistics.fmean(self._calls[1:] or self._calls or [0])
+
+
 def inspect(loader: Loader[Any], samples: list[int]) -> dict[str, Any]:
     """Arguments of `Figures`."""
-    setup = loader._setup()
-    work, leaves = setup.work, setup.work.reader.leaves()
+    work = loader._setup().work
+    leaves, images = work.reader.leaves(), _images(work.reader, samples)
+    work.reader.end_epoch()  # tries to keep the seek points of those
     own = next((leaf for leaf in leaves if isinstance(leaf, OpaqueReader)), None)
     stores = [leaf.store for leaf in leaves if isinstance(leaf, EncodedImageReader)]
-    has_own_mixing = work.mixer is not None and not work.is_native
-    on_callers_thread = loader.batch_transform if has_own_mixing else setup.batch_transform
+    late = loader.batch_transform if isinstance(loader.batch_transform, Timed) else None
     return {
         "workers": 0 if engine_for(work) is Inline else work.workers,
         "is_inline_by_choice": work.is_trivial,
         "is_remote": work.reader.is_remote,
         "is_cached": any(isinstance(layer, Cached) for layer in parts.layers_of(loader.dataset)),
         "native_missing": native_missing(),
-        "images": _images(work.reader, samples),
+        "images": images,
         "index_obstacle": next((store.obstacle for store in stores if store.obstacle), None),
         "obstacle": next((leaf._obstacle for leaf in leaves if isinstance(leaf, ImageReader) and leaf._obstacle), None),
         "python_steps": _python_steps(work.reader, samples),
         "own_dataset": own and type(own.dataset).__name__,
         "dataset_obstacle": own and own.warning,
         "collate_fn": None if work.collate_fn is None else name_of(work.collate_fn),
-        "batch_transform": None if on_callers_thread is None else name_of(on_callers_thread),
+        "batch_transform": late and late.__name__,
+        "batch_transform_seconds": late.seconds_a_call() if late else 0.0,
     }
 
 
@@ -64,27 +84,27 @@ def _images(reader: Reader, samples: list[int]) -> Images | None:
 
 
 def _python_steps(reader: Reader, samples: list[int]) -> dict[str, float]:
-    """The mean time of each step that is not fused, in their order. The reader is of no use afterwards."""
-    spent: Counter[str] = Counter()
-
-    def timed(name: str, step: Any, value: Any) -> Any:
-        started = time.perf_counter()
-        result = step(value)
-        spent[name] += time.perf_counter() - started  # type: ignore[assignment]
-        return result
-
-    timed_leaves = [leaf for leaf in reader.leaves() if isinstance(leaf, ImageReader) and leaf._obstacle]
-    for leaf in timed_leaves:
-        rest = tuple(partial(timed, name_of(step), step) for step in leaf._translation.rest)
+    """The usual time of each step that is not fused, in their order. The reader is of no use afterwards."""
+    steps: list[Timed] = []
+    leaves = [leaf for leaf in reader.leaves() if isinstance(leaf, ImageReader) and leaf._obstacle]
+    for leaf in leaves:
+        rest = tuple(map(Timed, leaf._translation.rest))
         leaf._translation = dataclasses.replace(leaf._translation, rest=rest)
+        steps += rest
         if leaf._target_transform is not None:
-            leaf._target_transform = partial(timed, "target_transform", leaf._target_transform)
-    count = 0
-    for count, (each, index) in enumerate(_for_a_while(reader, samples), 1):
-        if each in timed_leaves:
+            leaf._target_transform = Timed(leaf._target_transform, "target_transform")
+            steps.append(leaf._target_transform)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # as in a worker
+    for key, (each, index) in enumerate(_for_a_while(reader, samples)):
+        if each in leaves:
             with contextlib.suppress(Exception):
-                each.sample(index, count)
-    return {name: seconds / count for name, seconds in spent.items()}
+                each.sample(index, key)
+    torch.set_num_threads(threads)
+    spent: dict[str, float] = {}
+    for step in steps:
+        spent[step.__name__] = spent.get(step.__name__, 0) + step.seconds_a_call()
+    return spent
 
 
 def _for_a_while(reader: Reader, samples: list[int]) -> Iterator[tuple[Reader, int]]:

@@ -11,6 +11,7 @@ from feedline.cli.bench import inspecting
 from feedline.cli.bench.figures import STAGES, Epoch, Figures
 from feedline.cli.race import Race, Run
 from feedline.errors import ConfigError, WorkerError
+from feedline.image.mixup import Mixup
 from feedline.loader import Loader
 from feedline.runtime.cores import fair_share
 from feedline.storage.objects import is_url
@@ -35,7 +36,7 @@ def measure(path: str, section: str | None, labels: str | None, batch_size: int 
         as_stored = race.first_epoch()
         advance(1)
         for workers in counts:
-            if not stock.rates or time.monotonic() < deadline:
+            if not stock.rates or time.monotonic() < deadline - seconds / 3:
                 stock.run(race, workers)
             advance(1)
         for number in range(_ROUNDS):
@@ -46,7 +47,6 @@ def measure(path: str, section: str | None, labels: str | None, batch_size: int 
                 laters.append(race.later_epoch())
             advance(3 if number else 2)
         some = list(itertools.islice(itertools.chain.from_iterable(race.batches()), _INSPECTED))
-        found = inspecting.inspect(loader, some)
     return Figures(
         _epoch([as_stored]),
         _epoch(firsts),
@@ -55,12 +55,12 @@ def measure(path: str, section: str | None, labels: str | None, batch_size: int 
         source=type(loader.dataset).__name__,
         recipe=parts.recipe_of(loader),
         samples=len(loader.dataset),
-        samples_timed=firsts[-1].samples,
+        samples_timed=sum(map(len, race.batches())),
         bad_samples=loader.stats()["errors"],
         batch_size=loader.batch_size,
         cores=fair_share(),
         index_hit_rate=loader.stats()["index_hit_rate"],
-        **found,
+        **inspecting.inspect(loader, some),
     )
 
 
@@ -88,7 +88,7 @@ class _Stock:
 
 
 def _open(path: str, section: str | None, labels: str | None, batch_size: int | None) -> Loader[Any]:
-    options = {"batch_size": _BATCH_SIZE, "on_error": "replace", "max_errors": sys.maxsize}
+    options: dict[str, Any] = {"batch_size": _BATCH_SIZE, "on_error": "replace", "max_errors": sys.maxsize}
     order = "blocks" if is_url(path) else True
     loader = opening.open_loader(path, section, labels, opening.usual_transform(), shuffle=order, **options)
     sharding = loader._sharding
@@ -97,6 +97,8 @@ def _open(path: str, section: str | None, labels: str | None, batch_size: int | 
     sharding._size, sharding._is_global, sharding._topology = batch_size or own, False, Topology()
     if not len(loader.dataset) or not len(loader):
         raise ConfigError(f"The dataset of {path!r} has no samples; check where it looks for them.")
+    if loader.batch_transform is not None and type(loader.batch_transform) is not Mixup:
+        loader.batch_transform = inspecting.Timed(loader.batch_transform)
     loader._warned.add("native")  # the diagnosis says more
     return loader
 

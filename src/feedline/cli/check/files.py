@@ -1,16 +1,15 @@
 """What a check notes of an image file: its real format, its size, and which decoder takes it."""
 
+import contextlib
 import functools
-import io
 import os
-import warnings
 
-from PIL import Image
+from PIL import ExifTags, Image
 
 from feedline.cli.check.findings import Findings
 from feedline.errors import SampleError
 from feedline.image import recipe
-from feedline.image.reference import File
+from feedline.image.decoding import File, open_header
 from feedline.image.renderer import Renderer
 from feedline.sources.encoded import EncodedImageReader
 from feedline.sources.image_files import ImageFileReader
@@ -36,30 +35,32 @@ def note_file(reader: Reader, index: int, findings: Findings) -> None:
     if not isinstance(reader, EncodedImageReader):
         return
     file, name = reader._file(index), str(reader._file_name(index))
-    with _header(file) as image:
+    with open_header(file) as image:
         found = _SAME_FORMAT.get(str(image.format), str(image.format))
         kind = f"progressive {found}" if image.info.get("progressive") else found
         findings.formats[kind] += 1
         findings.modes[image.mode] += 1
         findings.widths[image.width] += 1
         findings.heights[image.height] += 1
+        if not reader._exif and _is_stored_turned(image):
+            findings.note("EXIF orientation, which only ImageFolder(exif=True) applies", name)
     findings.stored_bytes += os.path.getsize(file) if isinstance(file, str) else len(file.data)
     if not _is_decoded_natively(reader, file):
         findings.slow_formats[f"{image.mode} {kind}" if image.mode == "CMYK" else kind] += 1
     ending = os.path.splitext(name)[1].lower()
     if _formats_by_ending().get(ending, found) != found:
-        findings.note(f"end in {ending} but are {found}", name)
+        findings.note(f"{found} named {ending}", name)
 
 
-def _header(file: File) -> Image.Image:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of large photos, which Feedline reads
-        return Image.open(file if isinstance(file, str) else io.BytesIO(file.data))
+def _is_stored_turned(image: Image.Image) -> bool:
+    with contextlib.suppress(Exception):  # training never reads this
+        return "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+    return False
 
 
 def _is_decoded_natively(reader: EncodedImageReader, file: File) -> bool:
     """Offers the file to the decoder, which checks all of it however little is asked for."""
-    renderer = Renderer((recipe.CenterCrop(1, 1),), None, reader.store)
+    renderer = Renderer((recipe.CenterCrop(1, 1),), None, reader.store, reader._exif)
     if renderer._pipeline is None or not reader._translation.known:
         return False
     if isinstance(file, str):

@@ -95,13 +95,13 @@ class _ProbeReader(Reader):
                 files.refuse_special(leaf, index)
                 value = _one_of(leaf, index, key)
             except Exception as error:
-                if not is_the_samples_fault(error) and not isinstance(error, MemoryError):
+                if not is_the_samples_fault(error) and not isinstance(error.__cause__ or error, MemoryError):
                     raise  # such as a lost connection, which says nothing about the data
                 findings.bad.append(Bad(sample, name, _cause(error, name)))
                 return
             files.note_file(leaf, index, findings)
         for message in dict.fromkeys(str(each.message) for each in warned):
-            findings.note(f"gave the warning: {message}", name or f"sample {sample}")
+            findings.note(f"warning: {message}", name or f"sample {sample}")
         values.note_sample(value, name or f"sample {sample}", self._names[leaf], findings)
 
 

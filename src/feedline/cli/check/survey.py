@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch.utils.data import ConcatDataset, default_collate
 from torchvision import transforms as T
 
 from feedline.cli import opening, output, parts
-from feedline.cli.check import files
+from feedline.cli.check import files, shards
 from feedline.cli.check.findings import Bad, Findings
 from feedline.cli.check.probe import Probe, fills_in_bulk
 from feedline.errors import ConfigError, SampleError, WorkerError, warn
@@ -33,9 +34,14 @@ class Survey:
 
 
 def survey(path: str, section: str | None, labels: str | None) -> Survey:
-    # Unlike a crop, a resize decodes all of an image.
-    loader = opening.open_loader(path, section, labels, T.Compose([T.Resize((32, 32)), T.PILToTensor()]), batch_size=1)
-    sources, findings = parts.parts_of(loader.dataset), Findings()
+    findings = Findings()
+    whole_image = T.Compose([T.Resize((32, 32)), T.PILToTensor()])  # unlike a crop, a resize decodes all of it
+    try:
+        open_shards = partial(shards.open_sound, findings.bad)
+        loader = opening.open_loader(path, section, labels, whole_image, open_shards, batch_size=1)
+    except shards.NoSoundShard:
+        return Survey([], findings, [], False)
+    sources = parts.parts_of(loader.dataset)
     if not (total := sum(map(len, sources))):
         raise ConfigError(f"The dataset of {path!r} has no samples; check where it looks for them.")
     whole = sources[0] if len(sources) == 1 else ConcatDataset(sources)

@@ -8,6 +8,7 @@ from rich.filesize import decimal
 
 from feedline.cli.check.summary import spread
 from feedline.cli.output import counted, say, titled
+from feedline.cli.parts import class_title
 
 _MOST_CLASSES_LISTED = 20
 _EXAMPLES = 3
@@ -20,7 +21,7 @@ def show(report: dict[str, Any]) -> None:
         ("Classes", _classes(report["classes"])),
         *(_images(report["images"]) if report["images"] else ()),
         ("Shapes", [_tally(report["shapes"], "; ")] if report["shapes"] else []),
-        ("Odd", [f"{each['count']:,} that {each['reason']}: {_some(each)}" for each in report["odd"]]),
+        ("Odd", [f"{each['reason']} ({each['count']:,}): {_some(each)}" for each in report["odd"]]),
         ("Skipped", [f"{each['reason']} ({each['count']:,}): {_some(each)}" for each in report["skipped"]]),
     ):
         titled(title, lines)
@@ -37,6 +38,8 @@ def _verdict(report: dict[str, Any]) -> str:
         return "Every sample can be read" + ("." if report["ok"] else ", but training would fail.")
     shards = sum(bad["index"] is None for bad in report["bad"])
     samples = f"{counted(len(report['bad']) - shards, 'bad sample')} of {report['samples']:,}"
+    if not report["samples"]:
+        return f"{counted(shards, 'bad shard')}, and no sound one."
     return f"{counted(shards, 'bad shard')}, and in the others {samples}." if shards else f"{samples}."
 
 
@@ -78,7 +81,7 @@ def _images(images: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
 
 
 def _title(entry: dict[str, Any]) -> str:
-    return str(entry["label"]) if entry["name"] is None else f"{entry['label']}: {entry['name']}"
+    return class_title(entry["label"], entry["name"])
 
 
 def _range(values: dict[str, int]) -> str:

@@ -10,7 +10,7 @@ from feedline.cli import parts
 from feedline.cli.check.findings import Findings
 from feedline.order import Indices
 
-_NOT_FINITE = "hold NaN or infinity"
+_NOT_FINITE = "NaN or infinity"
 
 
 def note_sample(sample: Any, name: str, class_names: dict[int, str], findings: Findings) -> None:

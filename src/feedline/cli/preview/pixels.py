@@ -16,7 +16,7 @@ _LONGEST_SIDE = 448
 def images_in(batch: Any) -> list[torch.Tensor]:
     """Each (C, H, W), from the first field that holds images."""
     for field in parts.fields_of(batch):
-        if isinstance(field, torch.Tensor | np.ndarray | list | tuple) and getattr(field, "ndim", 1) and len(field):
+        if isinstance(field, torch.Tensor | np.ndarray | list | tuple) and _has_rows(field):
             images = [image for each in field if (image := _planes(each)) is not None]
             if len(images) == len(field):
                 return images
@@ -42,6 +42,10 @@ def for_the_eye(image: torch.Tensor, steps: list[Any]) -> Image.Image:
     picture = Image.fromarray(planes.permute(1, 2, 0).contiguous().numpy())
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     return picture
+
+
+def _has_rows(field: Any) -> bool:
+    return getattr(field, "ndim", 1) > 0 and len(field) > 0
 
 
 def _planes(value: Any) -> torch.Tensor | None:

@@ -21,7 +21,7 @@ class Tile(NamedTuple):
 
 
 def open_for_preview(path: str, section: str | None, labels: str | None, count: int) -> Loader[Any]:
-    options = {"batch_size": count, "shuffle": True, "on_error": "replace", "max_errors": sys.maxsize}
+    options: dict[str, Any] = {"batch_size": count, "shuffle": True, "on_error": "replace", "max_errors": sys.maxsize}
     return opening.open_loader(path, section, labels, opening.usual_transform(), **options)
 
 
@@ -58,7 +58,7 @@ def first_tiles(loader: Loader[Any], count: int) -> list[Tile]:
 
 def _caption(target: Any, names: dict[int, str]) -> list[str]:
     def title(label: int) -> str:
-        return f"{label}: {names[label]}" if label in names else str(label)
+        return parts.class_title(label, names.get(label))
 
     if isinstance(target, torch.Tensor) and target.numel() == 1:
         target = target.item()
