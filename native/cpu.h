@@ -10,6 +10,7 @@
 // Per function, not per file: the linker could pick an AVX2 copy of a shared inline function for every caller.
 #ifdef __x86_64__
 #define FEEDLINE_AVX2 __attribute__((target("avx2,bmi,bmi2")))
+#define FEEDLINE_AVX512 __attribute__((target("avx512f,avx512bw,avx512vbmi")))
 #endif
 
 namespace feedline {
@@ -30,6 +31,9 @@ inline bool use_avx2() {
 }
 
 #ifdef FEEDLINE_AVX2
+// The processors that AVX-512 slows down have no VBMI.
+inline const bool kHasAvx512 = has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi");
+
 template <auto Function, class... Arguments>
 FEEDLINE_AVX2 __attribute__((noinline)) auto compiled_for_avx2(Arguments&&... arguments) {
     return Function(std::forward<Arguments>(arguments)...);

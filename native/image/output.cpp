@@ -30,13 +30,51 @@ FEEDLINE_AVX2 void look_up_avx2(const uint8_t* pixels, size_t count, const uint3
     }
     for (; x < count; ++x) target[x] = table[pixels[x]];
 }
+
+// Looks up 64 pixels at a time, a byte of their values after another. Returns how many it did.
+FEEDLINE_AVX512 size_t look_up_avx512(const uint8_t* pixels, size_t count, const uint8_t* planar, uint32_t* target,
+                                      bool bypass_cache) {
+    // Unpacking keeps to 16-byte lanes, so groups of four pixels are dealt to the lanes first.
+    const __m512i dealing = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    __m512i table[16];
+    for (int part = 0; part < 16; ++part) table[part] = _mm512_loadu_si512(planar + 64 * part);
+    size_t x = 0;
+    for (; x + 64 <= count; x += 64) {
+        const __m512i index = _mm512_maskz_permutexvar_epi32(0xFFFF, dealing, _mm512_loadu_si512(pixels + x));
+        const __mmask64 is_bright = _mm512_movepi8_mask(index);
+        __m512i bytes[4];
+        for (int byte = 0; byte < 4; ++byte) {
+            const __m512i* const parts = table + 4 * byte;
+            bytes[byte] = _mm512_mask_blend_epi8(is_bright, _mm512_permutex2var_epi8(parts[0], index, parts[1]),
+                                                 _mm512_permutex2var_epi8(parts[2], index, parts[3]));
+        }
+        const __m512i low[] = {_mm512_unpacklo_epi8(bytes[0], bytes[1]), _mm512_unpackhi_epi8(bytes[0], bytes[1])};
+        const __m512i high[] = {_mm512_unpacklo_epi8(bytes[2], bytes[3]), _mm512_unpackhi_epi8(bytes[2], bytes[3])};
+        for (int quarter = 0; quarter < 4; ++quarter) {
+            const __m512i values = quarter % 2 ? _mm512_unpackhi_epi16(low[quarter / 2], high[quarter / 2])
+                                               : _mm512_unpacklo_epi16(low[quarter / 2], high[quarter / 2]);
+            if (bypass_cache) {
+                _mm512_stream_si512(reinterpret_cast<__m512i*>(target + x) + quarter, values);
+            } else {
+                _mm512_storeu_si512(target + x + 16 * quarter, values);
+            }
+        }
+    }
+    return x;
+}
 #endif
 
 template <class T>
-void write_plane(const uint8_t* pixels, size_t count, const T* table, T* target, [[maybe_unused]] bool bypass_cache) {
+void write_plane(const uint8_t* pixels, size_t count, const T* table, [[maybe_unused]] const uint8_t* planar, T* target,
+                 [[maybe_unused]] bool bypass_cache) {
 #ifdef FEEDLINE_AVX2
     if constexpr (sizeof(T) == 4) {
-        if (use_avx2()) return look_up_avx2(pixels, count, table, target, bypass_cache);
+        if (use_avx2()) {
+            const bool is_aligned = !bypass_cache || reinterpret_cast<uintptr_t>(target) % 64 == 0;
+            const size_t done =
+                kHasAvx512 && is_aligned ? look_up_avx512(pixels, count, planar, target, bypass_cache) : 0;
+            return look_up_avx2(pixels + done, count - done, table, target + done, bypass_cache);
+        }
     }
 #endif
     look_up(pixels, count, table, target);
@@ -78,13 +116,22 @@ void write_as(const Planes& image, const Table& table, const Target& target) {
             if (values == nullptr) {
                 std::memcpy(next, image.row(channel, y), count);
             } else {
-                write_plane(image.row(channel, y), count, values + 256 * channel, next, target.bypass_cache);
+                write_plane(image.row(channel, y), count, values + 256 * channel,
+                            table.planar.data() + 256 * sizeof(T) * channel, next, target.bypass_cache);
             }
         }
     }
 }
 
 }  // namespace
+
+Table::Table(Bytes items, size_t item_size)
+    : bytes(items.data, items.data + items.size), item_size(item_size), planar(items.size) {
+    for (size_t place = 0; place < items.size; ++place) {
+        const size_t item = place / item_size, byte = place % item_size;
+        planar[(item / 256 * item_size + byte) * 256 + item % 256] = bytes[place];
+    }
+}
 
 void write_sample(const Planes& image, const Table& table, const Target& target) {
     switch (table.item_size) {

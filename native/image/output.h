@@ -11,6 +11,10 @@ namespace feedline {
 struct Table {
     std::vector<uint8_t> bytes;
     size_t item_size = 1;
+    std::vector<uint8_t> planar;  // the same, as each channel's 256 first bytes, 256 second bytes and so on
+
+    Table() = default;
+    Table(Bytes items, size_t item_size);
 
     bool suits(int channels) const { return bytes.empty() || bytes.size() == channels * 256 * item_size; }
 };

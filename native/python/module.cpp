@@ -26,6 +26,7 @@ using BatchArray = nb::ndarray<nb::ndim<4>, nb::device::cpu>;
 using Flags = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 constexpr size_t kLargestCachedBatch = 8 << 20;
+constexpr size_t kMostPrefetched = 1 << 10;
 
 void require(bool condition, const char* rule) {
     if (!condition) throw std::invalid_argument(rule);
@@ -124,9 +125,16 @@ struct Images {
         channels = depth;
     }
 
+    size_t bytes_each() const { return size_t(size.width) * size.height * channels; }
+
+    // Small, shuffled images are over before the processor has seen a pattern in the reads.
+    void prefetch(size_t index) const {
+        for (size_t offset = 0; offset < std::min(bytes_each(), kMostPrefetched); offset += 64)
+            __builtin_prefetch(data + index * bytes_each() + offset);
+    }
+
     std::optional<Planes> render(size_t index, const Geometry& geometry, uint64_t key) const {
-        const uint8_t* const pixels = data + index * size.width * size.height * channels;
-        return Workspace::of_this_thread().from_pixels(pixels, size, channels, geometry, key);
+        return Workspace::of_this_thread().from_pixels(data + index * bytes_each(), size, channels, geometry, key);
     }
 };
 
@@ -135,8 +143,7 @@ public:
     Pipeline(nb::handle geometry, const TableArray& table, bool exif)
         : geometry_(read_geometry(geometry)), exif_(exif) {
         if (!table.is_valid()) return;
-        const auto* const bytes = static_cast<const uint8_t*>(table.data());
-        table_ = {{bytes, bytes + table.nbytes()}, table.itemsize()};
+        table_ = Table({static_cast<const uint8_t*>(table.data()), table.nbytes()}, table.itemsize());
         require(table_.item_size <= 8 && table.shape(0) > 0, "a table must have rows, and items of 8 bytes at most");
     }
 
@@ -191,6 +198,7 @@ public:
         return without_gil([&] {
             for (size_t sample = start; sample < count; ++sample) {
                 const size_t index = checked_index(indices(sample), array.shape(0));
+                if (sample + 2 < count) images.prefetch(checked_index(indices(sample + 2), array.shape(0)));
                 if (!batch.write(images.render(index, geometry_, keys(sample)), rows(sample))) return sample;
             }
             return count;
