@@ -9,8 +9,9 @@ UNFINISHED := $(VENV)/.unfinished
 BUILD := build/extension
 EXTENSION := $(BUILD)/.built-werror-$(WERROR)
 CPP_FILES := $(shell find native -name '*.cpp' -o -name '*.h')
+FORMATTED := $(CPP_FILES) $(wildcard fuzz/native/*.cpp fuzz/native/*.h)
 
-.PHONY: install demo test lint format
+.PHONY: install demo test lint format fuzz races
 
 install: $(EXTENSION)
 
@@ -20,18 +21,26 @@ demo: $(EXTENSION)
 # A file stays on one worker, so that its fixtures are built once.
 test: $(EXTENSION)
 	.ci/test-packages
+	.ci/seaweedfs
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# For example: make fuzz TARGETS=jpeg FUZZ_SECONDS=1200
+fuzz: $(EXTENSION)
+	fuzz/run $(TARGETS)
+
+races: $(EXTENSION)
+	fuzz/races
 
 lint: $(ENVIRONMENT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
 format: $(ENVIRONMENT)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	@$(BIN)/clang-format -i $(CPP_FILES)
+	@$(BIN)/clang-format -i $(FORMATTED)
 
 # pip takes a half-written package for an installed one, so an unfinished environment is started again.
 # Editable by a plain .pth file: the import hook of `pip install -e` would hide the build that .ci/sanitize tests.

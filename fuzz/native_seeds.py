@@ -1,4 +1,4 @@
-"""Generates the JPEGs that the native harnesses start from."""
+"""Writes what the native harnesses start from: python fuzz/native_seeds.py FOLDER"""
 
 import itertools
 import random
@@ -51,3 +51,11 @@ def jpeg_seeds():
 def seek_seeds():
     chance = random.Random(0)
     return [chance.randbytes(_CHOICE_BYTES) + bytes(chance.randrange(400)) + b"\x01" for _ in range(200)]
+
+
+if __name__ == "__main__":
+    for name, files in {"jpeg": jpeg_seeds(), "seek": seek_seeds(), "photos": photos()}.items():
+        folder = Path(sys.argv[1], name)
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, data in enumerate(files):
+            (folder / f"seed-{number}").write_bytes(data)

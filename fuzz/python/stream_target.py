@@ -1,0 +1,68 @@
+"""A stream's description and a chunk, as lines: one of Feedline's errors, or rows that are written back unchanged.
+
+The lines are the names and values of the stream's hash. After an empty line come the bytes of each field's page.
+"""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from feedline.errors import FeedlineError
+from feedline.sources.growing import Cut
+from feedline.stream.chunk import encode
+from feedline.stream.pages import Pages
+from feedline.stream.wire import Info
+
+_ROWS = np.array([2, 0])
+
+
+def seeds():
+    for arrays in {"x": np.arange(6.0).reshape(3, 2), "y": np.arange(3)}, {"ü": np.ones((3, 50, 90), bool)}:
+        count, parts = encode(arrays)
+        stored = {"origin": "o", "fields": ",".join(parts[::2]), "page_rows": 4, "first": 0, "stop": count, "chunks": 1}
+        stored |= {"writers": 1, "max_samples": 0, "when_full": "wait", "metadata": '{"a": [1]}', "ended": 1}
+        stored |= {"created": 1000, "updated": 2000, "last_writer": "w", "last_number": 1}
+        lines = "\n".join(f"{name}\n{value}" for name, value in stored.items())
+        yield lines.encode() + b"\n\n" + bytes(parts[1])
+
+
+class _Server:
+    """Answers every GETRANGE from the same page. It stands for the connection too."""
+
+    def __init__(self, page, stop):
+        self._page, self._closing = page, [[b"o", b"%d" % stop], None]
+
+    def converse(self, key, talk):
+        return talk(self)
+
+    def pack_commands(self, commands):
+        return []
+
+    def send_packed_command(self, packed):
+        ranges = [command.split(b"\r\n")[-4::2] for command in packed[0].split(b"*4\r\n$8\r\nGETRANGE")[1:]]
+        self.read_response = iter(
+            [self._page[int(low) : int(high) + 1] for low, high in ranges] + self._closing
+        ).__next__
+
+
+def check(data, scratch):
+    """Whether the input was accepted."""
+    text, _, page = data.partition(b"\n\n")
+    lines = text.split(b"\n")
+    try:
+        info = Info.parse(lines[: len(lines) // 2 * 2])
+        if info is None or not info.fields:
+            return False
+        name, kind = next(iter(info.fields.items()))
+        if kind.nbytes > 2**20:
+            return False
+        home = SimpleNamespace(key="k", server=_Server(page, 3), recall=id, check_recalled=lambda *_: None)
+        out = np.empty((len(_ROWS), *kind.shape), kind.stored_as)
+        Pages(home, info, Cut("o", 0, 3)).fetch(_ROWS, {name: out}, np.arange(len(_ROWS)))
+        _, (spelled, written) = encode({name: out})
+    except FeedlineError:
+        return False
+    starts = (_ROWS % info.page_rows * kind.nbytes).tolist()
+    assert bytes(written) == b"".join(page[start : start + kind.nbytes] for start in starts)
+    assert kind.dtype == "bfloat16" or spelled == kind.spelled(name)
+    return True
