@@ -10,6 +10,7 @@ import pytest
 import torch
 import torchvision
 from array_data import cifar, pixels, write_mnist
+from shard_data import write_shards
 from support import augment, global_batches, on_ranks, rows, running, tensors_in
 from torch.utils import data
 from torchvision import transforms as T
@@ -63,6 +64,8 @@ ARRAY_SOURCES = {
     "mnist": lambda scratch: feedline.MNIST(write_mnist(scratch), transform=shifted()),
     "torchvision mnist": lambda scratch: torchvision.datasets.MNIST(write_mnist(scratch), transform=shifted()),
     "torchvision cifar": lambda scratch: cifar(shifted()),
+    "tars": lambda scratch: feedline.Tars(write_shards(scratch), augment()),
+    "tars as dicts": lambda scratch: feedline.Tars(write_shards(scratch), augment(), fields={"x": "jpg", "y": "cls"}),
 }
 
 

@@ -7,7 +7,7 @@ from support import TESTS
 
 PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").glob("*.md"))]
 # These pages' examples need more than a folder of images, and are run by the tests of their own topic.
-RUN_ELSEWHERE = ["arrays.md", "configs.md", "migrating.md", "smartsim.md"]
+RUN_ELSEWHERE = ["arrays.md", "configs.md", "migrating.md", "smartsim.md", "streams.md"]
 
 
 def examples(page):

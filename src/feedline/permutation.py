@@ -46,7 +46,12 @@ def _feistel(values: Keys, bits: int, round_keys: Keys) -> Keys:
     left_bits, right_bits = bits // 2, bits - bits // 2
     left, right = values >> np.uint64(right_bits), values & np.uint64(2**right_bits - 1)
     for round_key in round_keys:
-        left, right = right, left ^ (words(round_key, right) >> np.uint64(64 - left_bits))
+        shift = np.uint64(64 - left_bits)
+        if len(round_key) == 1 and 2**right_bits < len(right):  # quicker to hash each possible half once
+            mask = (words(round_key, np.arange(2**right_bits)) >> shift).take(right.view(np.int64))
+        else:
+            mask = words(round_key, right) >> shift
+        left, right = right, left ^ mask
         left_bits, right_bits = right_bits, left_bits
     joined: Keys = (left << np.uint64(right_bits)) | right
     return joined

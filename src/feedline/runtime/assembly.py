@@ -24,7 +24,7 @@ class Assembly:
         self._stand_ins = work.stand_ins
         self._faults: list[Fault] = []
         self._costs: list[Costs] = []
-        fields, self._bare = work.reader.layout
+        fields, self._bare, self._keys = work.reader.layout
         self._tensors: list[torch.Tensor] = []
         self._columns: list[NDArray[Any]] = []
         for shape, dtype in fields:
@@ -52,7 +52,9 @@ class Assembly:
                     read_or_replace(partial(self._fill_row, row, watch), step, row, self._stand_ins, self._faults)
 
     def made(self) -> Made:
-        batch = self._tensors[0] if self._bare else self._tensors
+        batch: Any = self._tensors[0] if self._bare else self._tensors
+        if self._keys is not None:
+            batch = dict(zip(self._keys, self._tensors, strict=True))
         if self._mixer is not None:
             with Recording(TRANSFORM) as costs:
                 batch = self._mixer(batch, self._step, in_place=True)

@@ -1,5 +1,6 @@
 """The form in which a batch is handed over: its dtype, memory format and device."""
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,7 +21,7 @@ class Delivery:
     channels_last: bool
     device: torch.device | None
     pinned_for: torch.device | None
-    pixel_table: torch.Tensor | None = None  # set if the inputs travel as uint8, and are looked up in this on the GPU
+    pixel_table: torch.Tensor | None = None  # set if the first tensor travels as uint8, to be looked up in this
 
     @staticmethod
     def here(dtype: torch.dtype | None, channels_last: bool, device: torch.device | None, pin: bool) -> "Delivery":
@@ -47,9 +48,8 @@ class Delivery:
         upload = early if early is not None and early.source is batch else Upload(batch, self.gpu)
         batch = self.move(upload.result())
         if self.pixel_table is not None:
-            is_bare = isinstance(batch, torch.Tensor)
-            inputs = looked_up(batch if is_bare else batch[0], self._table_on_gpu)
-            batch = inputs if is_bare else like(batch, [inputs, *batch[1:]])
+            tensors = itertools.count()
+            batch = map_tensors(lambda each: each if next(tensors) else looked_up(each, self._table_on_gpu), batch)
         # What the native path has not converted already is quicker to convert on the device.
         return self._convert_inputs(batch)
 

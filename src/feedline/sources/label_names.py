@@ -29,16 +29,16 @@ class FileNames:
         if name in self._exact:
             return [self._exact[name]]
         name = posixpath.normpath(composed(name).replace("\\", "/"))
-        if found := self._by_path.get(name):
+        if found := self._by_path.find(name):
             return found
         if name.endswith(".0") and name[:-2].isdigit():  # pandas writes a column of numbers so if one is missing
             return self.find(name[:-2])
         if "/" not in name:
-            return self._by_name.get(name, [])
+            return self._by_name.find(name)
         # Leading folders are dropped only up to the root's own name: train/1.jpg must not label val/1.jpg.
         parts = name.split("/")
         tails = ["/".join(parts[at + 1 :]) for at, part in enumerate(parts) if part in self._root_names or not part]
-        return sorted({number for tail in tails for number in self._by_path.get(tail, [])})
+        return sorted({number for tail in tails for number in self._by_path.find(tail)})
 
     def is_whole(self, name: str) -> bool:
         """Whether it has its ending, which a label or a row number could not have by chance."""
@@ -49,21 +49,37 @@ class FileNames:
         return next((path for path in self.paths if _loose(path) == wanted), None)
 
     @cached_property
-    def _by_path(self) -> dict[str, list[int]]:
-        return self._index(lambda path: path)
+    def _by_path(self) -> "_Index":
+        return _Index(self.paths, lambda path: path)
 
     @cached_property
-    def _by_name(self) -> dict[str, list[int]]:
-        return self._index(lambda path: path.rpartition("/")[2] if "/" in path else "")
+    def _by_name(self) -> "_Index":
+        return _Index(self.paths, lambda path: path.rpartition("/")[2] if "/" in path else "")
 
-    def _index(self, part_of: Callable[[str], str]) -> dict[str, list[int]]:
-        index: dict[str, list[int]] = {}
-        for number, path in enumerate(self.paths):
-            if key := composed(part_of(path)):
-                index.setdefault(key, []).append(number)
-                if key.lower().endswith(ENDINGS):
-                    index.setdefault(key.rpartition(".")[0], []).append(number)
-        return index
+
+class _Index:
+    """Finds paths by a part of them, with or without its ending. Few keys repeat, so only those get a list."""
+
+    def __init__(self, paths: list[str], part_of: Callable[[str], str]) -> None:
+        self._paths, self._part_of = paths, part_of
+        self._first: dict[str, int] = {}
+        self._later: dict[str, list[int]] = {}
+        for number, part in enumerate(map(part_of, paths)):
+            if part and self._first.setdefault(key := _stem(composed(part)), number) != number:
+                self._later.setdefault(key, []).append(number)
+
+    def find(self, name: str) -> list[int]:
+        found = self._with_stem(name)
+        if (stem := _stem(name)) != name:
+            found += (at for at in self._with_stem(stem) if composed(self._part_of(self._paths[at])) == name)
+        return found
+
+    def _with_stem(self, stem: str) -> list[int]:
+        return [self._first[stem], *self._later.get(stem, ())] if stem in self._first else []
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0] if name.lower().endswith(ENDINGS) else name
 
 
 def composed(name: str) -> str:
@@ -72,5 +88,4 @@ def composed(name: str) -> str:
 
 
 def _loose(path: str) -> str:
-    name = path.rpartition("/")[2].casefold()
-    return (name.rpartition(".")[0] if name.endswith(ENDINGS) else name).lstrip("0")
+    return _stem(path.rpartition("/")[2].casefold()).lstrip("0")

@@ -42,7 +42,8 @@ def label_by_name(root: str, tree: Tree, labels: Labels, classes: Mapping[str, i
     listing = Listing.of_names(
         os.path.join(root, ""), ((files.paths[at], numbers[rows[at].label]) for at in sorted(rows))
     )
-    skipped, warnings = Skipped.of(tree, {files.paths[at] for at in rows}), []
+    taken = {files.paths[at] for at in rows if not has_image_ending(files.paths[at])}
+    skipped, warnings = Skipped.of(tree, taken), []
     if unlabelled := [path for at, path in enumerate(files.paths) if at not in rows and has_image_ending(path)]:
         skipped.add_all("", unlabelled, reasons.UNLABELLED)
         warnings.append(f"Skipped images that {source} gives no label: {some(unlabelled)}.")

@@ -20,10 +20,11 @@ class Field(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The tensors of a batch. They are handed over as a list, as `default_collate` does for tuples, unless `bare`."""
+    """The tensors of a batch. They are handed over as a list, as `default_collate` does for tuples, unless said here."""
 
     fields: tuple[Field, ...]
-    bare: bool = False
+    bare: bool = False  # the only tensor by itself
+    keys: tuple[str, ...] | None = None  # as a dict
 
 
 class Watch:
