@@ -10,6 +10,7 @@ from array_data import write_mnist
 from config_targets import Engine, Numbers
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
+from shard_data import write_shards
 from support import ids, listed, rows
 
 import feedline
@@ -17,6 +18,7 @@ import feedline.lightning
 
 NUMBERS = {"_target_": "config_targets.Numbers"}
 CREATOR = {"_target_": "config_targets.Creator", "config": NUMBERS}
+NEED_A_SERVER = {"feedline.RedisStream", "feedline.SmartRedisList", "feedline.StreamWriter"}
 DISTRIBUTED = "gravitorch.experimental.dataloader.DistributedDataLoaderCreator"
 
 
@@ -138,7 +140,8 @@ def test_a_data_modules_loader_options_are_checked_too():
 
 def public_classes():
     found = {f"{m.__name__}.{name}": getattr(m, name) for m in (feedline, feedline.lightning) for name in m.__all__}
-    return [name for name, each in found.items() if isinstance(each, type) and not issubclass(each, Exception)]
+    classes = [name for name, each in found.items() if isinstance(each, type) and not issubclass(each, Exception)]
+    return [name for name in classes if name not in NEED_A_SERVER]
 
 
 def compose(version):
@@ -166,6 +169,7 @@ def cases(folder, tmp_path_factory):
     names = [f"{number:03}" for number in reversed(range(29))]
     images = {"root": str(folder), "transform": compose("")}
     fake = {"length": 9, "shape": [3, 8, 8], "num_classes": 29, "seed": 1}
+    shards = write_shards(root / "shards")
     mixup = {"cutmix_minmax": [0.2, 0.8], "num_classes": 29}
     return {
         "feedline.Arrays": {"_args_": [[[1.0, 2.0], [3.0, 4.0]], [0, 1]]},
@@ -178,6 +182,7 @@ def cases(folder, tmp_path_factory):
         "feedline.Mix": {"sources": [node("feedline.Fake", **fake | {"seed": n}) for n in (1, 2)], "weights": [1, 3]},
         "feedline.Mixup": mixup,
         "feedline.Weighted": {"source": node("feedline.Fake", **fake), "weights": [0, 1, 2.5] * 3},
+        "feedline.Tars": {"pattern": [shards], "transform": compose(""), "fields": ["jpg;png", "cls"]},
         "feedline.Topology": {"rank": 1, "world_size": 2},
         "feedline.lightning.DataModule": {
             "train": node("feedline.Fake", **fake),

@@ -132,7 +132,8 @@ def test_the_command_is_installed(installed, wheel):
 def test_the_wheel_holds_the_package_its_types_and_one_extension(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name and not name.endswith("/")}
-    modules = {path.relative_to(ROOT / "src").as_posix() for path in (ROOT / "src").rglob("*.py")}
+    sources = [*(ROOT / "src").rglob("*.py"), *(ROOT / "src").rglob("*.lua")]
+    modules = {path.relative_to(ROOT / "src").as_posix() for path in sources}
     extension = f"feedline/_native{sysconfig.get_config_var('EXT_SUFFIX')}"
     assert names == {*modules, extension, "feedline/py.typed", "feedline/_native.pyi"}
 

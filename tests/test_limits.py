@@ -96,6 +96,29 @@ def test_too_many_bytes_in_a_shard_are_refused(tmp_path):
     assert "1,073,742,336 bytes" in message
 
 
+def array_that_claims_a_terabyte():
+    file = io.BytesIO()
+    np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": (10**12,)})
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("extension", "contents", "cause"),
+    [
+        ("npy", array_that_claims_a_terabyte, "1,000,000,000,000 bytes"),
+        ("txt.gz", lambda: gzip.compress(bytes(2**24)) * 65, "1,073,741,824 bytes"),
+    ],
+)
+def test_a_small_member_that_would_unpack_to_too_much_is_refused(tmp_path, extension, contents, cause):
+    member, data = tarfile.TarInfo(f"small.{extension}"), contents()
+    member.size = len(data)
+    with tarfile.open(tmp_path / "0.tar", "w") as archive:
+        archive.addfile(member, io.BytesIO(data))
+    message = refusal(lambda: feedline.Tars(tmp_path / "0.tar", fields=extension)[0])
+    assert f"small.{extension}" in message
+    assert cause in message
+
+
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize(
     ("shape", "cause"), [((2**32 - 1,) * 3, "1 GiB"), ((0, 28, 28), "1 GiB"), ((2**20, 32, 32), "too short")]

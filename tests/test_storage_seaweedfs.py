@@ -60,7 +60,7 @@ def test_an_index_with_seek_points_is_published_to_the_bucket_and_read_from_it(o
 
     for name, value in options.items():
         monkeypatch.setenv(f"AWS_{name.upper()}", value)
-    indexing.run(["s3://job/*.tar"], "s3://job/index", True, False, lambda items, *_: iter(items))
+    indexing.run(["s3://job/*.tar"], None, None, indexing.Wishes("s3://job/index", seek_points=True, again=False))
     assert batches("s3://job/*.tar", index="s3://job/index") == batches(local)
 
 

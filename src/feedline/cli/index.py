@@ -35,7 +35,7 @@ def index(
     problems = [problem for part in parts for problem in part.pop("problems")]
     parts = [part for part in parts if part]
     if as_json:
-        output.print_json({"indexed": parts, "problems": problems, "warnings": warnings})
+        output.print_json({"version": 1, "indexed": parts, "problems": problems, "warnings": warnings})
     else:
         for part in parts:
             _describe(part)

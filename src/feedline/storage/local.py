@@ -1,6 +1,7 @@
 """Files on a mounted file system."""
 
 import contextlib
+import errno
 import glob
 import os
 import stat
@@ -83,4 +84,6 @@ def _reported(verb: str, path: str) -> Iterator[None]:
     except StorageError:
         raise
     except OSError as error:
-        raise StorageError(f"Cannot {verb} {path}: {error.strerror or error}; check the path and its mode.") from error
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        fix = "make room, or move the cache with FEEDLINE_CACHE" if is_full else "check the path and its mode"
+        raise StorageError(f"Cannot {verb} {path}: {error.strerror or error}; {fix}.") from error

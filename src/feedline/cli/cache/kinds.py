@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 _KEY, _SHORT = "[0-9a-f]{32}", "[0-9a-f]{16}"
-_SHARD_FILE = rf"({_KEY}\.(pages|shard)|{_SHORT}\.manifest)"
+_PAGES = rf"{_KEY}(-\d+)?"  # of a shard, or a copied part of a published index
+_SHARD_FILE = rf"({_PAGES}\.pages|{_KEY}\.shard|{_SHORT}\.manifest)"
 _ABANDONED_AFTER_SECONDS = 600
 
 
@@ -31,7 +32,9 @@ KINDS = {
     "listings": Kind(
         "listings-v1", "the files of image folders", rf"{_KEY}\.(listing|lock)", rf"{_KEY}\.{_SHORT}\.tmp"
     ),
-    "shards": Kind("tars-v1", "the members of tar shards", rf"{_SHARD_FILE}|{_KEY}\.lock", rf"\.{_SHARD_FILE}\.{_KEY}"),
+    "shards": Kind(
+        "tars-v1", "the members of tar shards", rf"{_SHARD_FILE}|{_PAGES}\.lock", rf"\.{_SHARD_FILE}\.{_KEY}"
+    ),
     "remote": Kind("objects-v1", "pages of remote shards, up to cache_bytes", rf"{_KEY}-\d+\.page"),
 }
 

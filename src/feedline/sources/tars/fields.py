@@ -3,13 +3,14 @@
 import gzip
 import io
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline.errors import ConfigError
-from feedline.image.decoding import InMemory, open_image
+from feedline.image.decoding import MOST_FILE_BYTES, InMemory, open_image
 from feedline.sources.directory import IMAGE_ENDINGS
 from feedline.sources.tars.format import Summary
 from feedline.sources.tars.names import WHOLE_NUMBERS, code_of, kind_of
@@ -79,7 +80,7 @@ def decode(extension: str, file: InMemory) -> Any:
     """Any member but the sample's main image."""
     data, kind = bytes(file.data), kind_of(extension)
     if kind == "gz":
-        return decode(extension[:-2].rstrip("."), InMemory(file.name, gzip.decompress(data)))
+        return decode(extension[:-2].rstrip("."), InMemory(file.name, _unzipped(data)))
     if kind in WHOLE_NUMBERS:
         if abs(value := int(data)) >= 2**63:
             raise ValueError("the number does not fit in 64 bits")
@@ -89,8 +90,27 @@ def decode(extension: str, file: InMemory) -> Any:
     if kind in ("json", "jsn"):
         return json.loads(data)
     if kind == "npy":
-        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+        return _array(data)
     return np.array(open_image(file)) if kind in _IMAGES else data
+
+
+def _unzipped(data: bytes) -> bytes:
+    with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+        # Deflate packs at most 1,032 to 1, so only a large member needs measuring, which takes no memory.
+        if 1032 * len(data) > MOST_FILE_BYTES:
+            if file.seek(MOST_FILE_BYTES + 1) > MOST_FILE_BYTES:
+                raise ValueError(f"it unpacks to more than the limit of {MOST_FILE_BYTES:,} bytes; split it")
+            file.seek(0)
+        return file.read()
+
+
+def _array(data: bytes) -> Any:
+    """NumPy would set aside all the memory that the header asks for, before it sees that the data is not there."""
+    file, npy = io.BytesIO(data), np.lib.format
+    shape, _, dtype = (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)
+    if not dtype.hasobject and (wanted := math.prod(shape) * dtype.itemsize) > len(data):
+        raise ValueError(f"its header asks for {wanted:,} bytes, and it has {len(data):,}; save it again")
+    return npy.read_array(io.BytesIO(data), allow_pickle=False)
 
 
 def _choice(text: Any) -> Choice:

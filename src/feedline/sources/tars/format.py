@@ -14,6 +14,7 @@ PAGE_SAMPLES = 64
 CHECKED_BYTES = 1024  # of a member's data, which are covered by `Member.checksum` along with its headers
 NO_VALUE = -(2**63)
 
+_LARGEST_MANIFEST = 1 << 30  # unpacked: some three million shards
 _MAGIC = b"FLTARS01"
 _MEMBER = struct.Struct("<QQqIIIII?")
 _BOUNDS = struct.Struct(f"<{PAGE_SAMPLES + 1}I")
@@ -115,9 +116,17 @@ def unpack_manifest(data: bytes) -> list[Summary]:
             raise TooNew("was written by a later release of Feedline")
         raise Unreadable("is damaged")
     try:
-        return [Summary(*each) for each in json.loads(zlib.decompress(data[len(_MAGIC) :]))]
+        return [Summary(*each) for each in json.loads(_unpacked(data[len(_MAGIC) :]))]
     except (zlib.error, ValueError, TypeError):
         raise Unreadable("is damaged") from None
+
+
+def _unpacked(data: bytes) -> bytes:
+    unpacker = zlib.decompressobj()
+    text = unpacker.decompress(data, _LARGEST_MANIFEST)
+    if not unpacker.eof:
+        raise ValueError("it is cut short, or too large")
+    return text
 
 
 def _page_checksum(body: bytes | memoryview, table: str, number: int) -> bytes:

@@ -32,7 +32,7 @@ def padded(size: int) -> int:
 
 def read_header(read: Callable[[int], bytes]) -> Header | None:
     """The next member's, or None at the end marker. `read(count)` gives just that many bytes, or raises."""
-    raw = b""
+    raw = bytearray()
     overrides: dict[bytes, bytes] = {}
     while True:
         block = read(BLOCK)
@@ -44,7 +44,7 @@ def read_header(read: Callable[[int], bytes]) -> Header | None:
         kind, size = block[156:157], _number(block[124:136])
         if kind not in b"xXgLK":
             break
-        if size > _LONGEST_EXTENSION:
+        if len(raw) + size > _LONGEST_EXTENSION:
             raise Malformed(f"an extended header claims {size:,} bytes")
         data = read(padded(size))
         raw += data
@@ -63,11 +63,14 @@ def read_header(read: Callable[[int], bytes]) -> Header | None:
         size = int(overrides[b"size"])
     has_more = kind == b"S" and block[482]
     while has_more:
+        if len(raw) > _LONGEST_EXTENSION:
+            raise Malformed(f"the map of the sparse file {_decoded(name)!r} does not end")
         raw += read(BLOCK)
         has_more = raw[-8]
     is_sparse = kind == b"S" or any(key.startswith(b"GNU.sparse.") for key in overrides)
     is_file = kind in _FILES and not name.endswith(b"/")
-    return Header(_decoded(name), 0 if kind in _WITHOUT_DATA else size, raw, is_file, kind in _LINKS, is_sparse)
+    size = 0 if kind in _WITHOUT_DATA else size
+    return Header(_decoded(name), size, bytes(raw), is_file, kind in _LINKS, is_sparse)
 
 
 def is_header(block: bytes) -> bool:

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from feedline.errors import SampleError
-from feedline.image.decoding import InMemory
+from feedline.image.decoding import MOST_FILE_BYTES, InMemory
 from feedline.image.renderer import blaming
 from feedline.sources.protocol import digest
 from feedline.sources.tars import names
@@ -20,8 +20,6 @@ from feedline.sources.tars.format import CHECKED_BYTES, NO_VALUE, PAGE_SAMPLES, 
 from feedline.sources.tars.headers import BLOCK, END, Malformed, padded, read_header
 from feedline.sources.tars.index import Index, seek_namespace
 from feedline.storage import Object, StorageError
-
-_LARGEST_SPARSE = 1 << 32
 
 
 class Place(NamedTuple):
@@ -92,6 +90,12 @@ class Samples:
             else:
                 if choice.codes:
                     raise self._lacking(shard, present, choice)
+        for member in members:
+            if member.size > MOST_FILE_BYTES:
+                raise SampleError(
+                    f"Sample {self.describe(sample)} has a member of {member.size:,} bytes, and the limit is "
+                    f"{MOST_FILE_BYTES:,}; split it, or leave it out of fields=."
+                )
         if len(members) != len(choices):  # any member that is read anyway has the key
             stored, anyone = iter(members), (members or present)[0]
             members = [next(stored) if choice.codes else anyone for choice in choices]
@@ -175,7 +179,7 @@ def _expanded(label: Label, stored: memoryview) -> bytes:
     """A sparse member's contents, with the zeros that were left out."""
     with blaming(label), tarfile.open(fileobj=io.BytesIO(stored), mode="r:") as archive:
         member = archive.next()
-        file = archive.extractfile(member) if member and member.size <= _LARGEST_SPARSE else None
+        file = archive.extractfile(member) if member and member.size <= MOST_FILE_BYTES else None
         if file is None:
-            raise ValueError("it is a sparse file of over 4 GB")
+            raise ValueError(f"it is a sparse file that is over the limit of {MOST_FILE_BYTES:,} bytes; split it")
         return file.read()
