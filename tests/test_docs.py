@@ -3,11 +3,14 @@
 import re
 
 import pytest
+from shard_data import write_shards
 from support import TESTS
+
+import feedline
 
 PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").glob("*.md"))]
 # These pages' examples need more than a folder of images, and are run by the tests of their own topic.
-RUN_ELSEWHERE = ["arrays.md", "configs.md", "migrating.md", "smartsim.md", "streams.md"]
+RUN_ELSEWHERE = ["arrays.md", "configs.md", "migrating.md", "smartsim.md", "storage.md", "streams.md"]
 
 
 def examples(page):
@@ -21,10 +24,16 @@ def test_examples_run(page, folder, tmp_path, monkeypatch):
     (tmp_path / "imagenet").mkdir()
     for split in ("train", "val"):
         (tmp_path / "imagenet" / split).symlink_to(folder)
+    write_shards(tmp_path / "shards")
     monkeypatch.chdir(tmp_path)
     names = {}
     for example in examples(page):
         exec(example, names)
+
+
+def test_every_public_name_is_in_the_reference():
+    reference = (TESTS.parent / "docs" / "reference.md").read_text()
+    assert [name for name in feedline.__all__ if not re.search(rf"`{name}[`(]", reference)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

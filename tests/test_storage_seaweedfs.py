@@ -64,6 +64,14 @@ def test_an_index_with_seek_points_is_published_to_the_bucket_and_read_from_it(o
     assert batches("s3://job/*.tar", index="s3://job/index") == batches(local)
 
 
+def test_the_manuals_example_runs(options, monkeypatch):
+    for name, value in options.items():
+        monkeypatch.setenv(f"AWS_{name.upper()}", value)
+    names = {}
+    exec((TESTS.parent / "docs" / "storage.md").read_text().split("```")[1].removeprefix("python"), names)
+    assert names["images"].shape == (8, 3, 224, 224)
+
+
 def test_a_listing_of_more_than_one_page_is_whole(options):
     storage, urls = Storage(options), [f"s3://job/many/{number:04} é+%41.tar" for number in range(1010)]
     with ThreadPoolExecutor(4) as pool:
