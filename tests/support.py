@@ -130,3 +130,8 @@ def torchrun(ranks, script, *arguments):
             job.terminate()  # torchrun then stops its ranks
     assert job.returncode == 0, output
     return output
+
+
+def method_of(loader):
+    """`explain()` without the line that depends on what was cached."""
+    return [line for line in loader.explain().splitlines() if not line.startswith("Listing:")]

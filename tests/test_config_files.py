@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 from omegaconf import OmegaConf
-from support import rows
+from support import method_of, rows
 from torchvision import transforms as T
 
 import feedline
@@ -70,7 +70,7 @@ def assert_is_the_sample(loader):
     crop = T.RandomResizedCrop(16, (0.001, 1), interpolation=T.InterpolationMode.BICUBIC)
     dataset = feedline.ImageFolder("images", T.Compose([crop, T.ToTensor(), T.Normalize([0.5] * 3, [0.25] * 3)]))
     with loader, feedline.Loader(dataset, 10, True, seed=1000, dtype=torch.bfloat16) as expected:
-        assert loader.explain() == expected.explain()
+        assert method_of(loader) == method_of(expected)
         assert list(map(rows, loader)) == list(map(rows, expected))
 
 

@@ -11,7 +11,7 @@ from config_targets import Engine, Numbers
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from shard_data import write_shards
-from support import ids, listed, rows
+from support import ids, listed, method_of, rows
 
 import feedline
 import feedline.lightning
@@ -203,7 +203,7 @@ def behaviour(built):
     """The batches that come of an object, and how they are made."""
     if isinstance(built, feedline.Loader):
         with built:
-            return built.explain(), list(map(rows, built))
+            return method_of(built), list(map(rows, built))
     if isinstance(built, list | dict):
         return [behaviour(each) for each in (built.values() if isinstance(built, dict) else built)]
     if hasattr(built, "train_dataloader"):

@@ -134,7 +134,7 @@ def test_another_order_is_refused_in_mid_epoch_and_named_between_epochs(plain):
 
 def test_a_bare_loader_refuses_another_global_batch_in_mid_epoch(tmp_path):
     fit(bare_loaders(), folder=tmp_path, max_epochs=1)
-    with pytest.raises(feedline.StateError, match="step 2 .* global batch is now 4"):
+    with pytest.raises(feedline.StateError, match=r"step 2 .* global batch is now 4"):
         fit(
             feedline.Loader(runs.source(), 4, True, num_workers=0),
             tmp_path / "batch-2.ckpt",

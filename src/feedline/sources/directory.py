@@ -35,7 +35,9 @@ class Directory(NamedTuple):
 
 
 def read_directory(path: str, stamp: Stamp | None = None) -> Directory:
-    folders, files, linked = [], [], []
+    folders: list[str] = []
+    files: list[str] = []
+    linked: list[str] = []
     try:
         with os.scandir(path) as entries:
             for entry in entries:

@@ -20,7 +20,7 @@ class Field(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The tensors of a batch. They are handed over as a list, as `default_collate` does for tuples, unless said here."""
+    """The tensors of a batch. By default they are handed over as a list, as `default_collate` does for tuples."""
 
     fields: tuple[Field, ...]
     bare: bool = False  # the only tensor by itself
