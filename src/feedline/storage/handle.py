@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from numbers import Real
 from typing import Any, BinaryIO
 
@@ -67,7 +68,7 @@ class Storage:
         """A remote object's bytes, from the disk cache or the server. `quit` ends the retries."""
         if self._pages is None or not source.version:
             return self._remote.read(source, start, stop, quit)
-        return self._pages.read(source, start, stop, lambda *span: self._remote.read(source, *span, quit=quit), quit)
+        return self._pages.read(source, start, stop, partial(self._remote.read, source, quit=quit), quit)
 
     def open(self, source: Object) -> AbstractContextManager[BinaryIO]:
         """A seekable file of this version, which reads a remote object in large pieces."""
