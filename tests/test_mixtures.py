@@ -153,6 +153,7 @@ def test_blocks_are_the_same_at_any_world_size_and_warn_when_lanes_do_not_divide
     [
         (lambda: Mix([]), "at least one"),
         (lambda: Mix(numbers(3)[0]), "in a list"),
+        (lambda: Mix(["http://127.0.0.1/a.tar?sig=1"]), "^A source is a path or URL; open it"),
         (lambda: Mix(numbers(3, 3), [1]), "1 weights for 2 sources"),
         (lambda: Mix(numbers(3, 3), [1, -1]), r"weights\[1\]=-1"),
         (lambda: Mix(numbers(3, 3), [0, 0]), "at least one positive"),

@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 from storage_servers import (  # noqa: F401
@@ -141,6 +142,8 @@ def test_a_pattern_that_cannot_work_is_explained(server, pattern, message):
         ({"retry_config": {"retry_timeout": "1min"}}, "pass a number"),
         ({"colour": "red"}, "colour.*check the URL and storage_options"),
         ({"client_options": {"timeout": "soon"}}, "check the URL and storage_options"),
+        ({"session_token": "dummy\n"}, "stray newline"),
+        ({"region": "us-east-1\n"}, "stray newline"),
     ],
 )
 def test_options_that_cannot_work_are_explained(server, options, message):
@@ -299,6 +302,22 @@ def test_no_error_holds_a_credential(server, url, fault):
         Storage(options).expand(url.format(key=KEY, secret=SECRET, host=server.url.removeprefix("http://")))
     assert "dummy" not in told(error)
     assert server.seen or "@" in url or "?" in url
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [(Path, "pass it as a str"), (" {}".format, "nothing in front"), ("pipe:curl -s {}".format, "URL that it reads")],
+)
+def test_a_spoilt_url_is_explained_and_not_quoted(server, spoil, message):
+    with pytest.raises(ConfigError, match=message) as error:
+        Storage().expand(spoil(f"{server.url}/bucket/a.tar?sig={SECRET}"))
+    assert "dummy" not in told(error)
+
+
+def test_a_doubled_slash_in_a_bucket_selects_what_a_single_one_does(server):
+    server.files |= {f"bucket/train/{name}.tar": DATA for name in ("01", "10")}
+    for pattern in "0*.tar", "01.tar":
+        assert names(Storage(server.options()), f"s3://bucket/train//{pattern}") == ["train/01.tar"]
 
 
 def test_a_failing_credential_provider_is_reported_without_the_secrets_that_it_quotes(server, monkeypatch):

@@ -115,6 +115,13 @@ def test_members_are_decoded_by_their_extension(tmp_path):
     }
 
 
+@pytest.mark.parametrize(("other", "photo"), [("png", "jpg"), ("depth.png", "rgb.jpg"), ("aux.jpg", "png")])
+def test_the_photo_is_the_main_image_whatever_comes_before_it(tmp_path, other, photo):
+    shard = write_tar(tmp_path / "a.tar", {f"0.{other}": jpeg(0), f"0.{photo}": jpeg(1)})
+    sample = Tars(shard, lambda image: "transformed")[0]
+    assert [name for name, value in sample.items() if isinstance(value, str)] == ["__key__", photo]
+
+
 def test_fields_may_be_one_a_tuple_or_a_dict(tmp_path):
     members = {"a.jpg": jpeg(0), "a.txt": "one", "b.txt": "two", "b.png": saved(picture(0, 3, 2), "PNG")}
     path = write_tar(tmp_path / "0.tar", members)

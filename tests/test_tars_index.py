@@ -240,7 +240,7 @@ def test_a_published_index_that_does_not_fit_says_what_to_run(tmp_path):
     (place / "tars.manifest").write_bytes(b"FLTARS01 and so on")
     with pytest.raises(ConfigError, match="is damaged" + remedy):
         Tars(shards, index=place)
-    with pytest.raises(ConfigError, match="index=True names no place"):
+    with pytest.raises(ConfigError, match="bool names no index"):
         Tars(shards, index=True)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, Literal
@@ -39,7 +40,8 @@ class Mix(DrawnSource):
         length: int | None = None,
     ) -> None:
         if isinstance(sources, torch.utils.data.Dataset | str) or not isinstance(sources, Sequence) or not sources:
-            raise ConfigError(f"sources={sources!r:.80} is not a list of datasets; pass at least one, in a list.")
+            kind = type(sources).__name__  # a URL's text may hold credentials
+            raise ConfigError(f"This {kind} is not a list of datasets; pass at least one as sources, in a list.")
         for source in sources:
             _check_source(source)
         self._sources = list(sources)
@@ -97,6 +99,8 @@ class Weighted(DrawnSource):
 
 
 def _check_source(source: Any) -> None:
+    if isinstance(source, str | os.PathLike):
+        raise ConfigError("A source is a path or URL; open it first, with feedline.Tars or feedline.ImageFolder.")
     check_dataset(source)
     if isinstance(source, GrowingSource):
         raise ConfigError(f"A {type(source).__name__} grows, so it has no fixed share; give it a loader of its own.")

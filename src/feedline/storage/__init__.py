@@ -13,6 +13,6 @@ in a worker process too, and otherwise reads directly. `spans` is called on a ba
 """
 
 from feedline.storage.handle import Storage
-from feedline.storage.objects import Object, Spans, StorageError, is_url, shown
+from feedline.storage.objects import Object, Spans, StorageError, check_path, is_url, shown
 
-__all__ = ["Object", "Spans", "Storage", "StorageError", "is_url", "shown"]
+__all__ = ["Object", "Spans", "Storage", "StorageError", "check_path", "is_url", "shown"]

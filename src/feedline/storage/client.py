@@ -64,13 +64,23 @@ def perform(request: Request) -> Reply | Refusal:
     except ImportError:
         return Refusal("options", "obstore is not installed; run pip install 'feedline[cloud]'")
     except BaseException as error:
-        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+        if not isinstance(error, Exception) and not _is_panic(error):
             raise
         return Refusal("options", f"{_summary(error, request)}; check the URL and storage_options")
     try:
         return _ask(store, request)
     except Exception as error:
         return _refusal(error, request)
+    except BaseException as error:
+        if not _is_panic(error):
+            raise
+        fix = "check the endpoint, the region and the credentials for a stray newline or space, or a missing https://"
+        return Refusal("options", f"obstore cannot make the request ({_summary(error, request)}); {fix}")
+
+
+def _is_panic(error: BaseException) -> bool:
+    """Rust's, which is no `Exception` and cannot be imported."""
+    return type(error).__name__ == "PanicException"
 
 
 def _ask(store: Any, request: Request) -> Reply:

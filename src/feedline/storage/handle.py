@@ -11,9 +11,9 @@ from typing import Any, BinaryIO
 
 from feedline.errors import ConfigError
 from feedline.storage import finding, local
-from feedline.storage.objects import Object, is_url, shown
+from feedline.storage.objects import Object, check_path, is_url, shown
 from feedline.storage.pages import Pages
-from feedline.storage.patterns import expand_braces
+from feedline.storage.patterns import expand_braces, tidied
 from feedline.storage.remote import Remote
 from feedline.storage.supply import current
 
@@ -34,12 +34,15 @@ class Storage:
 
         A name or glob that matches nothing is an error.
         """
-        names = [name for each in _listed(pattern) for name in expand_braces(each)]
+        names = [tidied(name) for each in _listed(pattern) for name in expand_braces(each)]
         remote = finding.find(self._remote, [name for name in names if is_url(name)], inside)
         objects = []
         for name in names:
             if not (found := remote[name] if is_url(name) else local.find(name, inside)):
-                raise ConfigError(f"Nothing was found at {shown(name)}; check the name, and the ends of any range.")
+                raise ConfigError(
+                    f"Nothing was found at {shown(name)}; check the name, and the ends of any range. A folder stands "
+                    f"for the {inside} directly in it."
+                )
             objects += found
         self._adopt(objects)
         return objects
@@ -121,4 +124,6 @@ def _listed(pattern: Any) -> list[str]:
     if not patterns or not all(isinstance(each, str | os.PathLike) and os.fspath(each) for each in patterns):
         raise ConfigError(f"This {type(pattern).__name__} names no data; pass a path or URL, or a list of them.")
     names = [os.fsdecode(each).removeprefix("file://") for each in patterns]
+    for name in names:
+        check_path(name)
     return sorted(names) if isinstance(pattern, set | frozenset) else names  # a set's order differs between ranks

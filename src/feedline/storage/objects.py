@@ -1,6 +1,7 @@
 """One version of a file or remote object, and how it is named without giving away credentials."""
 
 import hashlib
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from feedline.storage.handle import Storage
 
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
+_SPOILT_URL = re.compile(r"\s*[a-zA-Z][a-zA-Z0-9+]+:/|.*://", re.DOTALL)
 # A colon that no port follows begins a password, which may hold slashes. Azure's container@account is no login.
 _PASSWORD = re.compile(r"(?<=://)[^/:\[]*:(?!\d+(?:[/?]|$)).*@", re.DOTALL)
 _USER = re.compile(r"(?<=://)[^/]*@")
@@ -90,6 +92,19 @@ def check_address(address: str) -> None:
         )
     if is_web(address) and not _USER.search(address.partition("?")[0]) and _PASSWORD.search(address):
         raise ConfigError(f"The password of {shown(address)} holds / or ?; write them as %2F and %3F.")
+
+
+def check_path(path: str) -> None:
+    """Refuse what was meant for a URL, without quoting it: there is no telling where its credentials are."""
+    if is_url(path) or os.path.exists(path):
+        return
+    if path.startswith("pipe:"):
+        raise ConfigError("A pipe: command cannot be read from the middle; pass the path or URL that it reads.")
+    if _SPOILT_URL.match(path):
+        raise ConfigError(
+            "A name looks like a URL but does not start with scheme://; pass it as a str, since pathlib drops a slash, "
+            "and with nothing in front."
+        )
 
 
 def changed(known: Object, size: int, version: str) -> StorageError:

@@ -5,7 +5,7 @@ import math
 import re
 
 from feedline.errors import ConfigError
-from feedline.storage.objects import is_web, shown
+from feedline.storage.objects import is_url, is_web, shown
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _WILD = re.compile(r"[*?\[]")
@@ -29,6 +29,14 @@ def expand_braces(pattern: str) -> list[str]:
     before, after = pattern[: found[0].start()], pattern[found[0].end() :]
     names = [name for choice in choices for name in expand_braces(before + choice + after)]
     return list(dict.fromkeys(names)) if "{" in before else names  # nested braces give the outer choices repeatedly
+
+
+def tidied(name: str) -> str:
+    """A doubled slash counts as one in a bucket, as on a disk and in obstore's listings."""
+    if not is_url(name) or is_web(name):
+        return name
+    scheme, mark, rest = name.partition("://")
+    return scheme + mark + re.sub("/+", "/", rest)
 
 
 def is_glob(pattern: str) -> bool:

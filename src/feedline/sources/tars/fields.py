@@ -66,8 +66,9 @@ class Fields:
     def usual_for(shard: Summary) -> "Fields":
         if "cls" in shard.extensions and any(extension in _IMAGES for extension in shard.extensions):
             return Fields([Choice.of(*_IMAGES), Choice.of("cls")])
-        # So that `jpg` is the main image, and not a `depth.png` that comes before it.
-        names = [KEY, *sorted(shard.first_extensions, key=lambda extension: extension not in _IMAGES)]
+        # So that the photo is the main image, and not a `depth.png` or a mask that comes before it.
+        extensions = sorted(shard.first_extensions, key=lambda extension: kind_of(extension) not in ("jpg", "jpeg"))
+        names = [KEY, *sorted(extensions, key=lambda extension: extension not in _IMAGES)]
         return Fields([Choice.of(name) for name in names], names)
 
     def pack(self, values: list[Any]) -> Any:

@@ -13,7 +13,7 @@ from feedline.sources.tars.index import Index, Page, index_folder, writable
 from feedline.sources.tars.own_index import Track
 from feedline.sources.tars.parallel import as_finished
 from feedline.sources.tars.scanning import PointsOf, scan
-from feedline.storage import Object, Storage, StorageError, is_url, shown
+from feedline.storage import Object, Storage, StorageError, check_path, is_url, shown
 
 _MANIFEST = "tars.manifest"
 _PAGES_A_COPY = 32
@@ -188,8 +188,9 @@ def _noted(storage: Storage, place: str, note: str) -> Summary | None:
 
 def _checked(place: Any) -> str:
     if not isinstance(place, str | os.PathLike) or not os.fspath(place):
-        raise ConfigError(f"index={place!r:.80} names no place; pass the folder or URL that the index is published at.")
+        raise ConfigError(f"This {type(place).__name__} names no index; pass one folder or URL, where it is published.")
     text = os.fsdecode(place).removeprefix("file://")
+    check_path(text)
     return text if is_url(text) else os.path.abspath(os.path.expanduser(text))
 
 
