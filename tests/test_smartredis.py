@@ -23,7 +23,7 @@ from support import TESTS, global_batches, interleave, on_ranks
 from test_docs import examples
 
 import feedline
-from feedline import Loader, SmartRedisList, StreamError
+from feedline import ConfigError, Loader, SmartRedisList, StreamError
 from feedline.stream import smartredis_log, smartredis_watch
 
 
@@ -81,6 +81,16 @@ def test_the_info_or_the_arguments_choose_the_tensors(database, info, options, e
     parts = [batch] if len(expected) == 1 else batch
     assert [part.tolist() for part in parts] == [tensors[name].tolist() for name in expected]
     assert (source.metadata, source.num_classes) == (info, info.get("num_classes"))
+
+
+def test_the_infos_names_choose_what_is_transformed_and_a_wrong_one_is_an_error(database):
+    producer = Producer(database.name)
+    producer.publish(sample_name="x", target_name="labels")
+    producer.put(label=np.array([[1]]), x=np.array([[2]]))
+    sample = SmartRedisList(database.name, fields=dict, transform=lambda x: -x)[0]
+    assert {name: value.item() for name, value in sample.items()} == {"label": 1, "x": -2}
+    with pytest.raises(StreamError, match="has no tensor 'labels'; it has 'label', 'x'"):
+        len(SmartRedisList(database.name))
 
 
 @pytest.mark.parametrize(
@@ -364,6 +374,9 @@ def test_a_password_is_used_and_never_shown():
             with pytest.raises(StreamError, match=message) as caught:
                 len(each)
             shown += str(caught.value), repr(each), str(Loader(each, 2).state_dict())
+    with pytest.raises(ConfigError, match="pass a redis:// URL") as caught:
+        SmartRedisList("L", address=f"tcp://{server.address}?password=hunter2")
+    shown += str(caught.value), repr(SmartRedisList("L", address=f"unix://{server.folder}/socket?password=a,hunter2"))
     assert "hunter2" not in "".join(shown)
 
 

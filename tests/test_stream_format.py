@@ -39,6 +39,10 @@ def test_the_manuals_commands_write_a_stream_through_redis_cli(redis_server):
     ((samples, targets),) = loader
     assert (samples.tolist(), targets.tolist()) == ([[1, 2], [3, 4], [256, -1]], [0, 1, 1])
     assert (loader.finished, loader.dataset.num_classes) == (True, 2)
+    (removal,) = re.findall(r"`(redis-cli [^`]*UNLINK)`", PAGE.read_text())
+    shell = ["sh", "-ec", removal.replace("heat", "wave")]
+    subprocess.run(shell, env=os.environ | {"URL": redis_server.url}, timeout=60, check=True)
+    assert not redis_server.client.keys("feedline:{wave}*")
 
 
 def test_a_foreign_writer_gets_the_documented_replies(place, redis_server):

@@ -228,6 +228,15 @@ def test_a_transform_changes_only_the_first_field_of_an_autoencoders_pair(place)
         assert inputs.neg().tolist() == targets.tolist() == numbered(0, 4)["samples"].tolist()
 
 
+@pytest.mark.parametrize("fields", [None, dict])
+def test_a_transform_takes_the_samples_wherever_the_writer_named_them(place, fields):
+    feedline.StreamWriter(*place).put(step=[[1]], targets=[[2]], samples=[[3]])
+    stream = RedisStream(*place, fields=fields, transform=torch.neg)
+    for loader in feedline.Loader(stream, 1, num_workers=0), DataLoader(stream, 1):
+        (batch,) = loader
+        assert {name: value.item() for name, value in batch.items()} == {"step": 1, "targets": 2, "samples": -3}
+
+
 @pytest.mark.parametrize("width", [1, 40, 1100, 300_000])
 def test_rows_of_any_size_are_found_across_pages_with_repeats(place, width):
     count = min(40_000, 3_000_000 // width)

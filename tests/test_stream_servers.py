@@ -39,6 +39,21 @@ def test_a_password_works_over_tcp_tls_and_a_unix_socket_and_is_never_shown(way)
     assert SECRET not in "".join([*shown, told(error)])
 
 
+def test_a_password_that_is_part_of_a_replys_words_does_not_garble_it():
+    with RedisServer(password="N") as server:  # as in "No matching script" and "ENDED"
+        out = written((server.url, "heat"), 1, finish=True)
+        with pytest.raises(StreamError, match="it has ended; write to"):
+            out.put(**numbered(1, 2))
+
+
+def test_a_password_that_the_server_quotes_is_not_shown():
+    with RedisServer("--rename-command", "AUTH", "") as server:
+        for password in SECRET, SECRET * 30:
+            with pytest.raises(StreamError, match="unknown command") as error:
+                written((f"redis://:{password}@{server.address}", "heat"), 1)
+            assert SECRET not in told(error)
+
+
 @pytest.mark.parametrize(
     "form",
     [
@@ -153,7 +168,7 @@ def test_a_stream_that_lost_its_end_and_has_grown_back_is_an_error_to_running_re
 def test_a_full_server_refuses_a_chunk_whole():
     with RedisServer("--maxmemory", "8mb") as server:
         place = server.url, "heat"
-        with pytest.raises(StreamError, match="maxmemory"):
+        with pytest.raises(StreamError, match=r"out of memory.*max_samples"):
             written(place, 1000, chunk=10, width=10_000)
         server.client.config_set("maxmemory", 0)
         seen = epoch_of(reading(place, 10))

@@ -51,8 +51,10 @@ class Address:
 
     def redact(self, text: object) -> str:
         """For what a server says: some errors quote the command that caused them."""
+        said = str(text).partition(", with args beginning with")[0]  # a long password is quoted only in part
         secrets = [self._options[name] for name in ("password", "ssl_password") if self._options.get(name)]
-        return re.sub("|".join(map(re.escape, secrets)), "***", str(text)) if secrets else str(text)
+        # Not within a word, or a short password would garble the replies that are told apart by their text.
+        return re.sub(rf"(?<!\w)(?:{'|'.join(map(re.escape, secrets))})(?!\w)", "***", said) if secrets else said
 
 
 def _parse(redis: Any, url: str) -> dict[str, Any] | None:

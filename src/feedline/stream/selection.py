@@ -36,7 +36,9 @@ def select(fields: Fields, available: Sequence[str]) -> Selection:
     if fields is None and set(available) == set(_PAIR):
         return Selection(_PAIR)
     if fields is None or isinstance(fields, type) or (fields == "dict" and "dict" not in available):
-        return Selection(tuple(available), tuple(available))
+        # The transform takes the first, which must not depend on the order in which some writer named them.
+        names = tuple(sorted(available, key=lambda name: name != "samples"))
+        return Selection(names, names)
     if isinstance(fields, Mapping):
         selection = Selection(tuple(fields.values()), tuple(fields))
     else:

@@ -143,7 +143,10 @@ class Server:
             pause = min(2 * pause + 0.01, 0.5)
 
     def _refusal(self, reply: str) -> Refusal:
-        refusal = Refusal(f"The Redis server at {self} refused a command: {reply}")
+        problem = f"refused a command: {reply}"
+        if "used memory > 'maxmemory'" in reply:
+            problem = "is out of memory; raise its maxmemory, delete old streams, or write with max_samples=."
+        refusal = Refusal(f"The Redis server at {self} {problem}")
         refusal.reply = reply
         return refusal
 

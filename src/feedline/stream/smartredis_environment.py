@@ -21,11 +21,12 @@ def urls_of(address: str | None, cluster: bool | None) -> list[str]:
         raise ConfigError(f"address= is a {type(address).__name__}; pass a string: {_FORMS}.")
     if not address:
         raise ConfigError(f"{origin} names no database; launch through SmartSim, or pass address= as {_FORMS}.")
-    if address.startswith(("redis://", "rediss://")) or (address.startswith("unix://") and "@" in address):
+    may_have_password = "@" in address or "=" in address
+    if address.startswith(("redis://", "rediss://")) or (address.startswith("unix://") and may_have_password):
         return [address]  # its password may hold a comma
     urls = [_url(part.strip()) for part in address.split(",")]
     if "" in urls:
-        shown = "The address" if "@" in address else repr(address)
+        shown = "The address" if may_have_password else repr(address)
         raise ConfigError(f"{shown} in {origin} is not {_FORMS}; for a password or TLS, pass a redis:// URL.")
     return urls if cluster else urls[:1]
 

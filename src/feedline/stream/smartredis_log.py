@@ -92,14 +92,15 @@ class ListLog(Log):
     def _tensors(self, entry: bytes) -> list[tuple[str, FieldType]]:
         """The first dataset settles them, on record, so that an info that comes late cannot divide the ranks."""
         held, (sample, target, fields) = self._datasets.tensor_names(entry), self._wanted
+        info = (self._datasets.info() if not fields and None in (sample, target) else None) or {}
+        sample = sample or str(info.get("sample_name", "samples"))
         if fields is None:
-            info = (self._datasets.info() if None in (sample, target) else None) or {}
-            sample = sample or str(info.get("sample_name", "samples"))
             if target is None:
                 target = str(info.get("target_name", "targets"))
-                target = target if target in held else ""
+                if target == "targets" and target not in held:  # an uploader publishes this name even if it has none
+                    target = ""
             fields = (sample, target) if target else (sample,)
-        names = fields or held or ["samples"]
+        names = fields or sorted(held, key=lambda name: name != sample) or [sample]  # a transform takes the first
         headers = self._datasets.headers([entry], names)[0]
         return [(name, FieldType(dtype, shape[1:])) for name, (dtype, shape) in zip(names, headers, strict=True)]
 
