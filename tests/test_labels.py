@@ -111,6 +111,16 @@ REFUSED = [
     ("file,kind,colour\n" + each_row("{},{},red", ROWS), "line 2: the label could be any of 'kind', 'colour'"),
     ("a 0\nd 1\né -1", "line 3: the label '-1' of 'é' is not a whole number"),
     ("a 0\nd 1\né 1.5", "line 3: .*not a whole number"),
+    *((CLEAN.replace("cat", each), "line 5: .*marks a missing value") for each in ["#NAME?", "#DIV/0!", "?", "-1"]),
+    (ROWS.replace("a.jpg,crème", "a.jpg,crème # checked"), "line 2: .*spelling of 'crème' on line 3"),
+    (CLEAN.replace("cat", "sea_lion"), "line 5: .*spelling of 'sea lion' on line 2"),
+    *(
+        (f"a,{form.format(2)}\nd,{form.format(10)}", "line 1: .*not a whole number")
+        for form in ["tensor({})", "np.int64({})", "[{}]", '="{}"', "'{}", "{} # checked", "{}|3"]
+    ),
+    ("a.jpg 2,seen\nd.jpg 10,seen", "line 1: .*not a whole number"),
+    (each_row('"{},{}"'), "line 2: the whole row .* is in quotes"),
+    ("file,kind,predicted_label\n" + each_row("{},{},cat", ROWS), "line 2: the label could be any of 'kind'"),
     ("a 0\nd 1\né O", "line 3: .*not a whole number"),
     ("a;0\nd;1\né;1.200", "line 3: .*not a whole number"),
     ("a 0\nd 20240101", "line 2: .*is over 1,000,000"),
@@ -237,3 +247,15 @@ def test_what_pythons_csv_writes_is_read_back(labels, separator, quoting, has_he
     text, expected = io.StringIO(), dict(zip(EXPECTED, labels, strict=True))
     csv.writer(text, delimiter=separator, quoting=quoting).writerows([("id", "y")] * has_header + [*expected.items()])
     assert named(load(text.getvalue(), classes=sorted(set(labels)))) == expected
+
+
+@pytest.mark.parametrize("names", [("+", "-", "x"), ("0-9", "10-19", "60+"), ("Part #1", "Part #2", "Part #3")])
+def test_signs_and_ranges_are_classes(names):
+    expected = dict(zip(["0.png", "1.png", "2.png"], names, strict=True))
+    assert named(load("".join(f"{file},{name}\n" for file, name in expected.items()), "ids")) == expected
+
+
+@pytest.mark.parametrize("heading", ["photo", "image_no"])
+def test_a_row_id_does_not_pass_for_the_number_of_the_image(heading):
+    with pytest.raises(ConfigError, match="columns 1 and 2 could each name the files"):
+        load(f"id,{heading},label\n0,2,cat\n1,0,dog\n2,1,fox\n", "ids")

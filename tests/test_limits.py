@@ -128,6 +128,13 @@ def test_an_idx_header_is_not_believed(tmp_path, pack, shape, cause):
     assert cause in refusal(lambda: read_idx(str(tmp_path / "images"), 3))
 
 
+def test_too_large_a_label_file_is_refused(path, tmp_path):
+    path.touch()
+    with (tmp_path / "labels.csv").open("wb") as file:
+        file.truncate(2**30 + 1)
+    assert "over 1 GiB" in refusal(lambda: feedline.ImageFolder(path.parent, labels=file.name))
+
+
 def test_too_large_a_chunk_is_refused():
     huge = np.broadcast_to(np.float32(0), (1024, 2**20))
     assert "4,294,967,296 bytes" in refusal(lambda: encode({"samples": huge}))

@@ -111,6 +111,11 @@ class _FolderReader(ImageFileReader):
 
 def _class_map(classes: Sequence[str] | Mapping[str, int]) -> dict[str, int]:
     if isinstance(classes, Mapping):
+        if backwards := [key for key, name in classes.items() if str(key).isdigit() and isinstance(name, str)]:
+            raise ConfigError(
+                f"classes= maps {backwards[0]!r} to {classes[backwards[0]]!r:.80}; map each name to its label, which "
+                "is a whole number, not the other way round."
+            )
         pairs = [(_class_name(name), whole_number(f"classes[{name!r}]", label)) for name, label in classes.items()]
     elif isinstance(classes, Iterable) and not isinstance(classes, str | bytes | set | frozenset):
         pairs = [(_class_name(name), label) for label, name in enumerate(classes)]

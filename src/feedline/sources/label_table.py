@@ -11,10 +11,13 @@ from feedline.sources.label_text import SEPARATORS, Cells, fault, read_text, row
 from feedline.sources.skipped import some
 
 _SAMPLE_ROWS = 200
-_NAME_HEADING = re.compile(r"(image|img|file)?(file)?(name|path|id)?s?|fname")
+_NAME_HEADING = re.compile(
+    r"(image|img|photo|picture|file)?(file)?(name|path|id)?s?|fname|(image|img|photo|picture|file)(no|nr|num|number)"
+)
 _LABEL_HEADING = re.compile(
     r"(\w*label|\w*class|category|target|synset)(s|es|id|idx|index|name)?|wnid|predictionstring"
 )
+_GUESS_HEADING = re.compile(r"pred(?!ictionstring)|pseudo")  # a model's output, beside the true labels
 _INDEX_HEADING = re.compile(r"|unnamed0|index")
 _COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # a spreadsheet's errors start alike
 _SYNSET_AND_BOX = re.compile(r"n\d{8}( \d+){4}")  # Tiny ImageNet's val_annotations.txt
@@ -135,7 +138,7 @@ def _label_column(file: str, header: list[str], body: list[Cells], name_at: int)
         headed = {at: headings[at] for at in columns if at < len(header)}
         columns = (
             [at for at, word in headed.items() if word == "label"]
-            or [at for at, word in headed.items() if _LABEL_HEADING.fullmatch(word)]
+            or [at for at, word in headed.items() if _LABEL_HEADING.fullmatch(word) and not _GUESS_HEADING.match(word)]
             or [at for at, word in headed.items() if not _INDEX_HEADING.fullmatch(word)]
             or columns
         )
@@ -158,6 +161,8 @@ def _nothing_fits(file: str, samples: dict[str, list[Cells]], files: FileNames) 
             return fault(file, line, f"{cells[0]!r:.200} lacks a label; write each file's label after its name.")
     line, cells = rows[min(1, len(rows) - 1)]
     if all(len(cells) == 1 for _, cells in rows[1:]) and len(cells) == 1:
+        if any(_names_a_file(cells[0].split(each), files) for each in SEPARATORS):
+            return fault(file, line, f"the whole row {cells[0]!r:.80} is in quotes; take them off every row.")
         return fault(
             file,
             line,

@@ -27,14 +27,14 @@ def fault(file: str, line: int | None, message: str) -> ConfigError:
 def read_text(file: str, root: str) -> str:
     try:
         with open(os.path.expanduser(file), "rb") as opened:
-            data = bytearray()
-            while len(data) <= _MAX_BYTES and (chunk := opened.read(1 << 20)):
+            data, size = bytearray(), os.fstat(opened.fileno()).st_size  # a pipe's is 0
+            while max(size, len(data)) <= _MAX_BYTES and (chunk := opened.read(1 << 20)):
                 data += chunk
     except (OSError, ValueError) as error:
         beside = os.path.join(root, file)
         fix = f"did you mean {beside!r}?" if os.path.isfile(beside) else "pass the path of a CSV, TSV or text file."
         raise fault(file, None, f"cannot read it ({getattr(error, 'strerror', error)}); {fix}") from None
-    if len(data) > _MAX_BYTES:
+    if max(size, len(data)) > _MAX_BYTES:
         raise fault(file, None, f"it is over {_MAX_BYTES >> 30} GiB; keep only the names and the labels.")
     try:
         text = decode(bytes(data), "surrogateescape")  # a file's name need not be UTF-8

@@ -23,8 +23,11 @@ Labels = str | os.PathLike[str] | Mapping[Any, Any]
 _LARGEST_LABEL = 1_000_000
 _WHOLE = re.compile(r"\+?([0-9]{1,18})(?:[.,]00?)?")  # pandas and spreadsheets write 3.0
 _NUMERIC = re.compile(r"[-+−(]?[0-9.,][0-9.,; ]*(?:[eE][-+]?[0-9]+)?\)?")
-_MISSING = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "#REF!", "#VALUE!"}
-_DECORATION = re.compile(r"\x1b\[[0-9;]*m|</?[a-z]+>|&nbsp;|^[*`]+|[*`]{2}$|\.$")
+# As class names, tensor(2), [2], ="2" or "2 # checked" would be sorted as text and get other numbers.
+_WRAPPED_NUMBER = re.compile(r"""(tensor|array|np\.\w+|b)?[\[({='"]+-?[0-9][^a-zA-Z]*|tensor\(.*|[0-9]+ *[,;|#\t].*""")
+_MISSING = re.compile(r"NA|#?N/A|n/a|<NA>|NaN|nan|NULL|null|\\N|#[A-Z/0]+[!?]")
+_PLACEHOLDERS = {"-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", "-1"}
+_DECORATION = re.compile(r"\x1b\[[0-9;]*m|</?[a-z]+>|&nbsp;|^[*`]+|[*`]{2}$|[.,;]$|\s#\s.*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -105,9 +108,13 @@ def _own_classes(source: str, firsts: dict[str, Row], counts: Counter[str]) -> t
     rows = firsts.values()
     as_class = "correct it, or pass classes= if it is a class."
     _refuse(source, (r for r in rows if _UNDECODED.search(r.label)), "is not UTF-8 text; save the file as UTF-8.")
-    _refuse(source, (r for r in rows if r.label in _MISSING or not r.label), f"marks a missing value; {as_class}")
+    missing = f"marks a missing value; {as_class}"
+    _refuse(source, (r for r in rows if _MISSING.fullmatch(r.label) or not r.label), missing)
     _refuse(source, (r for r in rows if "\n" in r.label), "runs over several lines; close its quotes.")
-    if 2 * sum(count for label, count in counts.items() if _NUMERIC.fullmatch(label)) <= counts.total():
+    numeric = [label for label in counts if _NUMERIC.fullmatch(label) or _WRAPPED_NUMBER.fullmatch(label)]
+    if 2 * sum(counts[label] for label in numeric) <= counts.total():
+        if all(any(map(str.isalnum, label)) for label in firsts.keys() - _PLACEHOLDERS):  # else the classes are signs
+            _refuse(source, (r for r in rows if r.label in _PLACEHOLDERS), missing)
         _refuse_respellings(source, firsts, counts)
         names = {name: number for number, name in enumerate(sorted(firsts))}
         return names, names
@@ -121,11 +128,13 @@ def _own_classes(source: str, firsts: dict[str, Row], counts: Counter[str]) -> t
 def _refuse_respellings(source: str, firsts: dict[str, Row], counts: Counter[str]) -> None:
     """A slip that passed for a class would shift the labels of those after it. 'a' and 'A' may well be two classes."""
     usual: dict[str, str] = {}
-    for label, _ in counts.most_common():
-        plain = " ".join(_DECORATION.sub("", unicodedata.normalize("NFKC", label)).casefold().split())
+    for label in sorted(counts, key=lambda label: (-counts[label], len(label))):
+        bare = _DECORATION.sub("", unicodedata.normalize("NFKC", label))
+        plain = " ".join(bare.replace("_", " ").casefold().split())
         if len(label) > 1 and (other := usual.setdefault(plain, label)) != label:
             fix = "spell them alike, or pass classes= if they are two classes."
-            _refuse(source, [firsts[label]], f"looks like another spelling of {other!r:.80}; {fix}")
+            where = f" on line {firsts[other].line}" if firsts[other].line else ""
+            _refuse(source, [firsts[label]], f"looks like another spelling of {other!r:.80}{where}; {fix}")
 
 
 def _given_classes(source: str, firsts: dict[str, Row], classes: Mapping[str, int]) -> dict[str, int]:
