@@ -96,6 +96,8 @@ def flatten(transform: Transform | None) -> list[Any]:
 def check_callable(**transforms: Any) -> None:
     for name, function in transforms.items():
         if function is not None and not callable(function):
+            if "://" in str(function):  # not quoted, since it may hold a credential
+                raise ConfigError(f"{name} is a URL, which is not callable; put several URLs in one list.")
             raise ConfigError(f"{name}={function!r} is not callable; put several transforms in a Compose.")
 
 

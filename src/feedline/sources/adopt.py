@@ -34,7 +34,9 @@ def check_dataset(dataset: Any) -> None:
             "Dataset with __len__ and __getitem__."
         )
     if isinstance(dataset, str | bytes | os.PathLike):
-        raise ConfigError(f"dataset={dataset!r} is a path; pass feedline.ImageFolder(path, transform).")
+        raise ConfigError(  # not quoted, since a URL may hold a credential
+            "The dataset is a path or URL; pass feedline.ImageFolder(path, transform), or feedline.Tars for shards."
+        )
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise ConfigError(f"{kind} is not a map-style dataset; give it __len__ and __getitem__.")
 
