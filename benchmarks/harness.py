@@ -1,6 +1,7 @@
 """What the benchmarks share: their files, and running contenders in turn, each in a process of its own."""
 
 import argparse
+import contextlib
 import hashlib
 import json
 import os
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,12 +58,24 @@ def megabytes() -> float:
     return sum(each.memory_full_info().pss for each in [own, *own.children(recursive=True)]) / 1e6
 
 
-def apart(**settings: Any) -> Result:
-    """Call the running script's `measure(**settings)` in a new process, with an empty cache."""
+@contextlib.contextmanager
+def started(**settings: Any) -> Iterator[subprocess.Popen]:
+    """The running script's `measure(**settings)` in a new process, with an empty cache."""
     with tempfile.TemporaryDirectory() as cache:
         environment = {**os.environ, "FEEDLINE_CACHE": cache, "BENCHMARK_SETTINGS": json.dumps(settings)}
-        done = subprocess.run([sys.executable, sys.argv[0]], env=environment, stdout=subprocess.PIPE, check=True)
-    result: Result = json.loads(done.stdout.splitlines()[-1])
+        with subprocess.Popen([sys.executable, sys.argv[0]], env=environment, stdout=subprocess.PIPE) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+
+def apart(**settings: Any) -> Result:
+    with started(**settings) as process:
+        output, _ = process.communicate()
+    if process.returncode:
+        sys.exit(f"The measurement with {settings} failed.")
+    result: Result = json.loads(output.splitlines()[-1])
     return result
 
 
