@@ -12,6 +12,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from redis_servers import place, redis_server  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
 JUNK = ["src/feedline/_native.stale.so", "src/feedline/__pycache__/x.pyc", "build/x.o", "dist/x.whl", ".venv/x.py"]
@@ -33,6 +34,14 @@ for workers in 0, 2:
             for batch, _ in loader:
                 pixels.update(batch.numpy().tobytes())
 print(json.dumps({"file": feedline.__file__, "pixels": pixels.hexdigest(), "explain": loader.explain()}))
+"""
+
+STREAM = """
+import numpy as np
+with feedline.StreamWriter(*sys.argv[2:]) as out:
+    out.put(samples=np.zeros((5, 2)), targets=np.arange(5))
+with feedline.Loader(feedline.RedisStream(*sys.argv[2:]), 5) as loader:
+    assert next(iter(loader))[1].tolist() == [0, 1, 2, 3, 4]
 """
 
 
@@ -57,8 +66,8 @@ def python_in(target, *arguments):
     return run(sys.executable, "-S", *arguments, cwd=target.parent, PYTHONPATH=path, FEEDLINE_CACHE=cache)
 
 
-def job_in(target, folder):
-    result = python_in(target, "-c", JOB, folder)
+def job_in(target, *arguments, script=JOB):
+    result = python_in(target, "-c", script, *arguments)
     report = json.loads(result.stdout)
     assert Path(report["file"]).is_relative_to(target)
     return {**report, "warnings": result.stderr.count("FeedlineWarning"), "stderr": result.stderr}
@@ -108,8 +117,15 @@ def test_a_wheel_built_from_the_sdist_runs_natively_and_silently(native_job):
     assert native_job["warnings"] == 0, native_job["stderr"]
 
 
+@pytest.mark.parametrize("imports", ["cv2, torchvision, feedline._native", "feedline._native, cv2, torchvision"])
+def test_the_wheel_works_beside_other_jpeg_libraries_and_on_stock_redis(installed, native_job, folder, place, imports):  # noqa: F811
+    job = job_in(installed, folder, *place, script=f"import {imports}\n{JOB}{STREAM}")
+    assert "Native: RandomResizedCrop" in job["explain"]
+    assert job["pixels"] == native_job["pixels"]
+
+
 def test_a_git_url_installs_with_the_extension(checkout, native_job, folder, tmp_path):
-    unoptimised = "--config-settings=cmake.build-type=Debug"  # compiles in a fraction of the time
+    unoptimised = "--config-settings=cmake.build-type=Plain"  # compiles in a fraction of the time
     job = job_in(install(tmp_path, unoptimised, f"git+{checkout.as_uri()}"), folder)
     assert "Native: RandomResizedCrop" in job["explain"]
     assert job["pixels"] == native_job["pixels"]
