@@ -53,7 +53,7 @@ def distributed(count=10, ranks=2, rank=0, **options):
         (lambda: Topology(2, 2), "use 0 to 1"),
         (lambda: Loader("photos/train", 2), "is a path or URL; pass feedline.ImageFolder"),
         (lambda: Loader("http://127.0.0.1/a.tar?sig=1", 2), "^The dataset is a path or URL; .*Tars for shards"),
-        (lambda: ids(10, 2, collate_fn="http://127.0.0.1/a.tar?sig=1"), "^collate_fn is a URL, which is not callable"),
+        (lambda: feedline.Tars("a.tar", "http://127.0.0.1/b.tar?sig=1"), "^transform is a URL, which is not callable"),
         (lambda: Loader(Endless(), 2), "IterableDataset.*__getitem__"),
         (lambda: Loader(iter([1]), 2), "not a map-style dataset"),
         (lambda: ids(10, batch_sampler=[[0, 1]]), "batch_sampler.*Pass batch_size="),

@@ -102,9 +102,6 @@ class Server:
 
         return self._persist(attempt, None)
 
-    def is_cluster(self) -> bool:
-        return len(self._persist(self._layout, None)) > 1
-
     def close(self) -> None:
         """Hang up the connections that are not in use. A later command opens new ones."""
         if self._pid == os.getpid():
