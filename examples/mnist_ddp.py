@@ -79,6 +79,7 @@ def main() -> None:
                 save(parts, options.checkpoint)
         save(parts, options.checkpoint)
         report(f"epoch {epoch}: test accuracy {accuracy(model, test):.2%}")
+    del replicas  # if it outlives the process group, gloo's teardown can deadlock on the GIL
     dist.destroy_process_group()
 
 

@@ -86,6 +86,7 @@ def train(url: str, rank: int, rendezvous: str) -> None:
                 if steps % 100 == 0:
                     report(f"step {steps}, epoch {loader.epoch}")
     report(f"the stream has ended, after {steps} steps")
+    del replicas  # if it outlives the process group, gloo's teardown can deadlock on the GIL
     dist.destroy_process_group()
 
 
