@@ -16,7 +16,7 @@ import feedline
 from feedline import ConfigError, FeedlineError, Loader, Tars
 from feedline.sources import build_lock
 from feedline.sources.tars import index, own_index, published
-from feedline.sources.tars.format import pack_manifest, unpack_manifest
+from feedline.sources.tars.format import members_in, pack_manifest, pack_pages, unpack_manifest
 from feedline.storage import Storage
 
 GOLDEN = TESTS / "golden" / "tars-v1"
@@ -242,6 +242,28 @@ def test_a_published_index_that_does_not_fit_says_what_to_run(tmp_path):
         Tars(shards, index=place)
     with pytest.raises(ConfigError, match="bool names no index"):
         Tars(shards, index=True)
+
+
+@pytest.mark.parametrize(
+    "change", [{"end": 10**6}, {"samples": 10**12}, {"samples": "2"}, {"page_bytes": 10**12}, {"table": "../x"}]
+)
+def test_a_manifest_that_no_scan_could_give_is_refused(tmp_path, change):
+    manifest = publish(shards := write_shards(tmp_path, (2,)), tmp_path / "index") / "tars.manifest"
+    manifest.write_bytes(pack_manifest([each._replace(**change) for each in unpack_manifest(manifest.read_bytes())]))
+    with pytest.raises(ConfigError, match="is damaged"):
+        Tars(shards, index=manifest.parent)
+
+
+@pytest.mark.parametrize(("start", "bounds"), [(10**6, [0, 1]), (0, [0, 0]), (0, [0, 9])])
+def test_a_page_that_no_scan_could_give_is_refused(tmp_path, start, bounds):
+    place = publish(shard := numbers(tmp_path / "0.tar", [7]), tmp_path / "index")
+    (summary,) = unpack_manifest((place / "tars.manifest").read_bytes())
+    (member,) = members_in(next(place.glob("*.pages")).read_bytes(), 0)
+    pages, _, table = pack_pages(member._replace(start=start).pack(), bounds)
+    (place / f"{table}.pages").write_bytes(pages)
+    (place / "tars.manifest").write_bytes(pack_manifest([summary._replace(table=table)]))
+    with pytest.raises(FeedlineError, match="--again"):
+        Tars(shard, index=place)[0]
 
 
 def test_every_byte_of_a_copy_is_checked(tmp_path):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import struct
 import zlib
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from feedline.sources.tars.headers import BLOCK
 
 PAGE_SAMPLES = 64
 CHECKED_BYTES = 1024  # of a member's data, which are covered by `Member.checksum` along with its headers
@@ -20,6 +23,8 @@ _MEMBER = struct.Struct("<QQqIIIII?")
 _BOUNDS = struct.Struct(f"<{PAGE_SAMPLES + 1}I")
 _TWO_BOUNDS = struct.Struct("<2I")
 _MEMBERS_START = 4 + _BOUNDS.size
+_SUMMARY_TYPES = (str, int, int, int, str, str, str, int, bool, int, list, list)
+_TABLE = re.compile("[0-9a-f]{32}")
 _CODE_AND_VALUE = np.dtype(
     {"names": ["value", "code"], "formats": ["<i8", "<u4"], "offsets": [16, 28], "itemsize": _MEMBER.size}
 )
@@ -90,7 +95,10 @@ def pack_pages(members: bytes | bytearray, bounds: Sequence[int]) -> tuple[bytes
 
 
 def is_sound(page: bytes, table: str, number: int) -> bool:
-    return page[:4] == _page_checksum(memoryview(page)[4:], table, number)
+    if len(page) < _MEMBERS_START or page[:4] != _page_checksum(memoryview(page)[4:], table, number):
+        return False
+    members: int = max(_BOUNDS.unpack_from(page, 4))
+    return _MEMBERS_START + members * _MEMBER.size <= len(page)
 
 
 def members_in(page: bytes, sample: int) -> list[Member]:
@@ -116,9 +124,22 @@ def unpack_manifest(data: bytes) -> list[Summary]:
             raise TooNew("was written by a later release of Feedline")
         raise Unreadable("is damaged")
     try:
-        return [Summary(*each) for each in json.loads(_unpacked(data[len(_MAGIC) :]))]
-    except (zlib.error, ValueError, TypeError):
+        return [_checked(Summary(*each)) for each in json.loads(_unpacked(data[len(_MAGIC) :]))]
+    except (zlib.error, ValueError, TypeError, RecursionError):
         raise Unreadable("is damaged") from None
+
+
+def _checked(summary: Summary) -> Summary:
+    """A checksum says nothing of a file that another program wrote."""
+    if not (
+        tuple(map(type, summary)) == _SUMMARY_TYPES
+        and all(type(each) is str for each in summary.first_extensions + summary.extensions)
+        and _TABLE.fullmatch(summary.table)
+        and 0 <= summary.samples * BLOCK <= summary.end <= summary.size - BLOCK
+        and (not summary.samples or _MEMBERS_START <= summary.page_bytes <= _MEMBERS_START + summary.size)
+    ):
+        raise ValueError("no scan gives such a summary")
+    return summary
 
 
 def _unpacked(data: bytes) -> bytes:

@@ -80,7 +80,13 @@ class Samples:
     def place(self, sample: int, choices: Sequence[Choice]) -> Place:
         shard, number = self.locate(sample)
         present = members_in(self.index.page(shard, number // PAGE_SAMPLES), number % PAGE_SAMPLES)
-        by_code = {member.code: member for member in present}
+        if not present:
+            raise self._changed(shard, f"its index has nothing for sample {number}")
+        summary, by_code = self.index.summaries[shard], {}
+        for member in present:
+            if member.start + member.header_bytes + padded(member.size) > summary.end:
+                raise self._changed(shard, f"its index has a member at byte {member.start:,} that ends past its end")
+            by_code[member.code] = member
         members = []
         for choice in choices:
             for code in choice.codes:
@@ -99,8 +105,7 @@ class Samples:
         if len(members) != len(choices):  # any member that is read anyway has the key
             stored, anyone = iter(members), (members or present)[0]
             members = [next(stored) if choice.codes else anyone for choice in choices]
-        summary, last = self.index.summaries[shard], max(members)
-        is_last = number == summary.samples - 1
+        last, is_last = max(members), number == summary.samples - 1
         stop = summary.end + BLOCK if is_last else last.start + last.header_bytes + padded(last.size)
         return Place(shard, members, min(members).start, stop, is_last)
 
@@ -138,7 +143,7 @@ class Samples:
 
     def points_file(self, shard: int, member: Member) -> Object | None:
         file = self.index.points(shard) if member.point_bytes else None
-        return file if file and file.size >= member.value + member.point_bytes else None
+        return file if file and 0 <= member.value <= file.size - member.point_bytes else None
 
     def _is_original(self, shard: int) -> bool:
         """Whether it is the very version that was scanned. Of a copy, all bytes are checked."""
