@@ -2,11 +2,13 @@
 
 import os
 import sys
+import time
 
 from support import augment
 from user_code import Calls, stall
 
 import feedline
+from feedline.sources import directory
 
 
 def announce_and_stall(*_):
@@ -14,9 +16,15 @@ def announce_and_stall(*_):
     stall()
 
 
+def announce_and_wait(_):
+    os.write(1, b"stuck\n")
+    time.sleep(600)
+
+
 def main(way, folder):
     if way == "scan":
-        os.scandir = announce_and_stall
+        os.scandir = announce_and_wait
+        directory._PATIENCE_SECONDS = -1  # as on a slow file system, where the scan goes to threads
     if way == "own code":
         loader = feedline.Loader(Calls(99, announce_and_stall), 2, num_workers=2)
     else:

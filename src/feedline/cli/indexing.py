@@ -13,13 +13,13 @@ from feedline.cli.parts import holders_of
 from feedline.errors import ConfigError, warn
 from feedline.image.extension import native_missing
 from feedline.image.seek_store import SeekStore
+from feedline.parallel import as_finished
 from feedline.sources.adopt import reader_for
 from feedline.sources.folder import ImageFolder
 from feedline.sources.image_files import ImageFileReader
 from feedline.sources.tars import Tars, published
 from feedline.sources.tars.index import seek_namespace
 from feedline.sources.tars.own_index import OwnIndex
-from feedline.sources.tars.parallel import as_finished
 from feedline.sources.tars.scanning import LARGEST_JPEG, BadShard, PointsOf
 from feedline.storage import Object, Storage, StorageError, shown
 

@@ -6,10 +6,10 @@ import stat
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 from feedline.errors import ConfigError
+from feedline.parallel import in_order
 
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 
@@ -98,9 +98,8 @@ def overlapped(call: Callable[[Item], Result], items: Sequence[Item]) -> list[Re
     if rest := items[len(results) :]:
         size = 1 + len(rest) // (64 * _THREADS)
         shares = [rest[start : start + size] for start in range(0, len(rest), size)]
-        with ThreadPoolExecutor(_THREADS, _THREAD_NAME) as pool:
-            for share in pool.map(lambda share: [call(item) for item in share], shares):
-                results += share
+        for share in in_order(lambda share: [call(item) for item in share], shares, _THREADS, _THREAD_NAME):
+            results += share
     return results
 
 

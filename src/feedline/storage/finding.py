@@ -2,9 +2,9 @@
 
 import contextlib
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 
 from feedline.errors import ConfigError
+from feedline.parallel import in_order
 from feedline.storage.objects import Object, StorageError, check_address, is_web, shown
 from feedline.storage.patterns import fixed_start, is_glob, matches
 from feedline.storage.remote import Remote
@@ -23,15 +23,12 @@ def find(remote: Remote, names: list[str], inside: str) -> dict[str, list[Object
     if others:
         found[others[0]] = _resolve(remote, others[0], inside)  # alone, so that a wrong address fails only once
     if len(others) > 1 and found[others[0]]:
-        pool = ThreadPoolExecutor(_AT_ONCE, "feedline-find")
-        try:
-            answers = pool.map(lambda name: _resolve(remote, name, inside), others[1:])
+        answers = in_order(lambda name: _resolve(remote, name, inside), others[1:], _AT_ONCE, "feedline-find")
+        with contextlib.closing(answers):
             for name, objects in zip(others[1:], answers, strict=True):
                 found[name] = objects
                 if not objects:
                     break
-        finally:
-            pool.shutdown(cancel_futures=True)
     return found
 
 

@@ -6,9 +6,9 @@ from feedline.cli import output
 from feedline.cli.check.findings import Bad
 from feedline.errors import ConfigError
 from feedline.image.recognize import Transform
+from feedline.parallel import as_finished
 from feedline.sources.tars import Tars
 from feedline.sources.tars.own_index import OwnIndex
-from feedline.sources.tars.parallel import as_finished
 from feedline.storage import Object, Storage
 
 

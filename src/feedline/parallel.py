@@ -1,10 +1,10 @@
-"""Work on several shards at once."""
+"""Overlaps calls that wait for storage."""
 
 import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -16,8 +16,11 @@ _PATIENCE_SECONDS = 1.0
 
 
 def as_finished(
-    work: Callable[[_Item, threading.Event], _Result], items: Sequence[_Item], threads: int = _THREADS
-) -> Iterator[tuple[_Item, _Result]]:
+    work: Callable[[_Item, threading.Event], _Result],
+    items: Sequence[_Item],
+    threads: int = _THREADS,
+    name: str = "feedline-index",
+) -> Generator[tuple[_Item, _Result], None, None]:
     """Each item with `work(item, stop)`. Unlike an executor's, these threads never keep Ctrl-C or an error waiting."""
     waiting, stop = deque(items), threading.Event()
     finished: SimpleQueue[tuple[_Item, Any, BaseException | None]] = SimpleQueue()
@@ -31,7 +34,7 @@ def as_finished(
                 except BaseException as error:
                     finished.put((item, None, error))
 
-    crew = [threading.Thread(target=serve, name="feedline-index", daemon=True) for _ in items[:threads]]
+    crew = [threading.Thread(target=serve, name=name, daemon=True) for _ in items[:threads]]
     for thread in crew:
         thread.start()
     try:
@@ -45,3 +48,15 @@ def as_finished(
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for thread in crew:
             thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def in_order(
+    call: Callable[[_Item], _Result], items: Sequence[_Item], threads: int, name: str
+) -> Generator[_Result, None, None]:
+    """`map`, on such threads."""
+    early: dict[int, _Result] = {}
+    with contextlib.closing(as_finished(lambda place, _: call(items[place]), range(len(items)), threads, name)) as done:
+        for place in range(len(items)):
+            while place not in early:
+                early.update([next(done)])
+            yield early.pop(place)
