@@ -146,3 +146,21 @@ def test_a_version_1_stream_is_read_resumed_and_continued_and_a_later_version_is
         for use in lambda: written(place, 0), lambda: len(reading(place)):
             with pytest.raises(feedline.StreamError, match=r"version 2.*upgrade"):
                 use()
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("metadata", b'{"unit": "\xb5m"}'),
+        ("metadata", "[]"),
+        ("fields", "samples:object:3"),
+        ("fields", "samples:float32:99999x99999"),
+        ("page_rows", 0),
+        ("stop", "many"),
+    ],
+)
+def test_a_description_that_cannot_be_read_is_a_stream_error(place, redis_server, key, value):
+    written(place, 4)
+    redis_server.client.hset(f"feedline:{{{place[1]}}}", key, value)
+    with pytest.raises(feedline.StreamError, match="description on the server cannot be read"):
+        feedline.RedisStream(*place).metadata  # noqa: B018

@@ -58,7 +58,7 @@ def check(data, scratch):
             return False
         home = SimpleNamespace(key="k", server=_Server(page, 3), recall=id, check_recalled=lambda *_: None)
         out = np.empty((len(_ROWS), *kind.shape), kind.stored_as)
-        Pages(home, info, Cut("o", 0, 3)).fetch(_ROWS, {name: out}, np.arange(len(_ROWS)))
+        Pages(home, info, Cut("o", 0, 3, is_last=True)).fetch(_ROWS, {name: out}, np.arange(len(_ROWS)))
         _, (spelled, written) = encode({name: out})
     except FeedlineError:
         return False

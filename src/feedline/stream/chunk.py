@@ -8,10 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import ConfigError
-from feedline.stream.wire import DTYPES, FieldType
-
-# Redis hangs up on a longer argument, which would look like a failure that may pass.
-_LARGEST_BYTES = 512 << 20
+from feedline.stream.wire import DTYPES, LARGEST_CHUNK_BYTES, FieldType
 
 
 def encode(arrays: Mapping[str, Any]) -> tuple[int, list[str | memoryview]]:
@@ -22,8 +19,10 @@ def encode(arrays: Mapping[str, Any]) -> tuple[int, list[str | memoryview]]:
     counts = {name: len(values) for name, (_, values) in fields.items()}
     if len(set(counts.values())) > 1:
         raise ConfigError(f"The arrays have lengths {counts}; each needs one row per sample, so make them equal.")
-    if (size := sum(values.nbytes for _, values in fields.values())) > _LARGEST_BYTES:
-        raise ConfigError(f"The chunk has {size:,} bytes and Redis takes {_LARGEST_BYTES:,}; put it in several parts.")
+    if (size := sum(values.nbytes for _, values in fields.values())) > LARGEST_CHUNK_BYTES:
+        raise ConfigError(
+            f"The chunk has {size:,} bytes and Redis takes {LARGEST_CHUNK_BYTES:,}; put it in several parts."
+        )
     parts: list[str | memoryview] = []
     for name, (kind, values) in fields.items():
         flat = np.ascontiguousarray(values, kind.stored_as).reshape(-1)

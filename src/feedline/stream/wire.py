@@ -18,7 +18,9 @@ DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
 )
+LARGEST_CHUNK_BYTES = 512 << 20  # Redis hangs up on a longer argument, which would look like a failure that may pass
 
+_MOST_AXES = 63  # NumPy's limit, less the axis of the samples
 _REMEDIES: dict[str, tuple[type[ConfigError | StreamError], str]] = {
     "SETTINGS": (ConfigError, "give all its writers the same arguments, or use another name"),
     "FIELDS": (ConfigError, "give every chunk the same names, dtypes and shapes after axis 0"),
@@ -74,6 +76,31 @@ class Info:
         stored = dict(zip(flat[::2], flat[1::2], strict=True))
         if not stored:
             return None
+        try:
+            info = Info._of(stored)
+            info._check()
+        except (KeyError, ValueError, OverflowError, RecursionError) as error:
+            raise StreamError(
+                f"The stream's description on the server cannot be read ({type(error).__name__}: {error!s:.80}); write "
+                "its text as UTF-8, and change its keys only through the documented script."
+            ) from None
+        return info
+
+    def _check(self) -> None:
+        counts = self.page_rows, self.first, self.stop, self.chunks
+        if not all(0 <= count < 2**53 for count in counts) or (self.fields and not self.page_rows):
+            raise ValueError("a count is out of range")
+        if not isinstance(self.metadata, dict):
+            raise ValueError("its metadata is no JSON object")
+        for name, kind in self.fields.items():
+            is_known = name and name.isprintable() and kind.dtype in DTYPES
+            if not is_known or len(kind.shape) > _MOST_AXES or min(kind.shape, default=1) < 1:
+                raise ValueError(f"{kind.spelled(name)!r} is no field")
+            if kind.nbytes > LARGEST_CHUNK_BYTES:
+                raise ValueError(f"a sample of {name!r} is over the limit of {LARGEST_CHUNK_BYTES:,} bytes")
+
+    @staticmethod
+    def _of(stored: dict[bytes, bytes]) -> "Info":
         last_writer = stored.pop(b"last_writer", b"")  # need not be text
         entries = {name.decode(): value.decode() for name, value in stored.items()}
         parts = [field.split(":") for field in entries.get("fields", "").split(",") if field]
