@@ -1,4 +1,5 @@
 import gc
+import sys
 
 import pytest
 import torch
@@ -129,3 +130,15 @@ def test_a_change_between_epochs_applies_from_the_first_batch(folder, change):
 @pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"channels_last": True}], ids=str)
 def test_a_batch_is_no_view_so_it_can_be_detached_in_place(folder, options):
     assert first(feedline.ImageFolder(folder, augment(128)), **options)[0].detach_().shape == (6, 3, 128, 128)
+
+
+def test_freeing_a_batch_runs_no_python_code_that_could_swallow_a_ctrl_c():
+    buffers, calls = Buffers(), []
+    batch = buffers.empty((1 << 20,), torch.uint8)
+    address = batch.data_ptr()
+    sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_name) if event == "call" else None)
+    del batch
+    sys.setprofile(None)
+    assert calls == []
+    assert len(buffers._idle) == 1
+    assert buffers.empty((1 << 20,), torch.uint8).data_ptr() == address

@@ -3,7 +3,8 @@
 import math
 import weakref
 from collections import deque
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ class Buffers:
     def __init__(self, pinned_for: torch.device | None = None) -> None:
         self._pinned_for = pinned_for
         self._idle: deque[NDArray[np.uint8]] = deque(maxlen=_MOST_IDLE)
+        self._leases: dict[int, weakref.ref[Any]] = {}  # a reference calls back only while it is kept
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return self.tensor_and_array(shape, dtype)[0]
@@ -41,9 +43,13 @@ class Buffers:
             block = self._take(size)
             # The storage holds `array`, so the block comes back only once no tensor or view can reach it.
             array = np.ndarray(shape, _array_dtype(dtype), block)
-            weakref.finalize(array, self._idle.append, block).atexit = False
+            self._leases[id(block)] = weakref.ref(array, self._returning(block))
         tensor = torch.from_numpy(array)
         return tensor if tensor.dtype == dtype else tensor.view(dtype), array
+
+    def _returning(self, block: NDArray[np.uint8]) -> Callable[[object], object]:
+        """Runs no Python code: a Ctrl-C that came while the batch was being freed would be raised there, and lost."""
+        return partial(next, map(self._idle.append, [block]))
 
     def _take(self, size: int) -> NDArray[np.uint8]:
         for _ in range(len(self._idle)):
