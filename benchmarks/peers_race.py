@@ -73,10 +73,11 @@ def summary(make: steady.Make, shape: tuple[int, ...]) -> dict[str, Any]:
     }
 
 
-def disagreement(own: dict[str, Any], reference: dict[str, Any]) -> str | None:
+def disagreement(own: dict[str, Any], reference: dict[str, Any], is_mixed: bool) -> str | None:
     if not np.allclose(own["classes"], reference["classes"], atol=0.01):
         return f"its {own['classes'].sum():.0f} labels are not the {reference['classes'].sum():.0f} of an epoch"
-    if not np.allclose(own["channels"], reference["channels"], atol=0.15):
+    # Mixup draws once a batch, and an even blend lowers the deviation by 0.3.
+    if not np.allclose(own["channels"], reference["channels"], atol=0.35 if is_mixed else 0.15):
         return f"its means and deviations are {own['channels'].tolist()}, not {reference['channels'].tolist()}"
     if not np.corrcoef(own["brightness"], reference["brightness"])[0, 1] > 0.3:
         return "its images do not go with their labels"
@@ -115,7 +116,7 @@ class Race:
         for name, make in makers.items():
             own = steady.forked(partial(summary, make, self.window.shape))
             reference = reference or own
-            if fault := disagreement(own, reference):
+            if fault := disagreement(own, reference, is_mixed=self.work == "deit"):
                 raise SystemExit(f"{name} does other {self.work} work than {self.peers[0].name}: {fault}.")
         steady.note(f"{self.work}: an epoch agrees between {', '.join(makers)}")
 

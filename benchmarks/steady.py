@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -40,6 +41,7 @@ class Window:
 def _answer(pipe: Connection, job: Callable[[], Any], scratch: str) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the standard output is for the tables
     tempfile.tempdir = scratch
+    warnings.filterwarnings("ignore", "This DataLoader will create|The given .* is not writable")  # from the peers
     try:
         pipe.send((job(), None))
     except BaseException:
