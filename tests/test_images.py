@@ -9,7 +9,8 @@ import pytest
 import torch
 from PIL import Image, ImageFile, ImageOps
 from shard_data import write_tar
-from support import picture
+from support import augment, picture, rows
+from torch.utils.data import Subset
 from torchvision import transforms as T
 
 import feedline
@@ -309,3 +310,44 @@ def test_damaged_exif_gives_the_same_image_on_either_path(tmp_path, monkeypatch)
     found = outcomes(source, num_workers=0)
     assert [n for n, image in enumerate(found) if not np.array_equal(image, source[n][0])] == []
     assert {image.shape for image in found} == {(3, 12, 20), (3, 20, 12)}
+
+
+@pytest.fixture(scope="module")
+def small_pngs(tmp_path_factory):
+    root, files = tmp_path_factory.mktemp("small"), [saved(picture(seed, 9, 7), "PNG") for seed in range(5)]
+    for number in range(2000):
+        (root / "images" / str(number % 5)).mkdir(parents=True, exist_ok=True)
+        (root / "images" / str(number % 5) / f"{number}.png").write_bytes(files[number % 5])
+    write_tar(
+        root / "0.tar",
+        [(f"{n}.{end}", files[n % 5] if end == "png" else n % 5) for n in range(2000) for end in ("png", "cls")],
+    )
+    return root
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (lambda root: ImageFolder(root / "images", augment(8)), {}),
+        (lambda root: Subset(ImageFolder(root / "images", augment(8)), range(300)), {"channels_last": True}),
+        (lambda root: feedline.Tars(root / "0.tar", augment(8)), {"dtype": "bfloat16"}),
+        (
+            lambda root: ImageFolder(root / "images", augment(8)),
+            {"dtype": "float16", "batch_transform": feedline.Mixup(num_classes=5)},
+        ),
+    ],
+)
+def test_many_small_files_for_pillow_go_to_processes_and_give_the_same_batches(small_pngs, make, options):
+    threaded, forked = (Loader(make(small_pngs), 50, True, num_workers=count, **options) for count in (1, 2))
+    with threaded, forked:
+        assert "1 thread(s)" in threaded.explain()
+        assert "2 worker process(es), since Pillow" in forked.explain()
+        for _, one, other in zip(range(3), threaded, forked, strict=False):
+            assert rows(one) == rows(other)
+            assert [(each.dtype, each.stride()) for each in one] == [(each.dtype, each.stride()) for each in other]
+
+
+def test_small_files_stay_on_threads_if_they_are_cached_or_a_worker_would_be_spawned(small_pngs):
+    images = ImageFolder(small_pngs / "images", augment(8))
+    assert "2 thread(s)" in Loader(feedline.Cached(images), 50, num_workers=2).explain()
+    assert "2 thread(s)" in Loader(images, 50, num_workers=2, multiprocessing_context="spawn").explain()

@@ -45,7 +45,8 @@ def describe(setup: Setup) -> str:
     elif engine is Threads:
         lines.append(f"Runs on: {work.workers} thread(s), writing straight into the batch.")
     else:
-        lines.append(f"Runs on: {work.workers} worker process(es).")
+        why = ", since Pillow holds the GIL for most of a small file's time" if work.is_better_forked else ""
+        lines.append(f"Runs on: {work.workers} worker process(es){why}.")
     if setup.delivery.gpu is not None and work.reads:
         form = "" if setup.delivery.pixel_table is None else " as uint8, and normalised there"
         lines.append(f"Delivery: copied to {setup.delivery.gpu} on a side stream{form}.")

@@ -1,8 +1,10 @@
 """What an engine is asked to make."""
 
 import math
+import multiprocessing
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -34,9 +36,17 @@ class Work:
     persistent_workers: bool
     context: BaseContext | None
 
-    @property
+    @cached_property
     def is_native(self) -> bool:
-        return self.reader.layout is not None and self.collate_fn is None
+        return self.reader.layout is not None and self.collate_fn is None and not self.is_better_forked
+
+    @cached_property
+    def is_better_forked(self) -> bool:
+        """Only forking needs no care from a script that was written with threads in mind."""
+        method = self.context.get_start_method() if self.context else multiprocessing.get_start_method(allow_none=True)
+        forks = (method or multiprocessing.get_all_start_methods()[0]) == "fork"
+        may_fork = forks and not multiprocessing.current_process().daemon
+        return self.workers > 1 and may_fork and self.reader.layout is not None and self.reader.is_gil_bound()
 
     @property
     def is_trivial(self) -> bool:
@@ -48,4 +58,5 @@ class Work:
 
     def signature(self) -> Any:
         """Equal if an engine that was started for one is right for the other."""
-        return vars(self) | {"reader": self.reader.signature()}
+        settings = {field.name: getattr(self, field.name) for field in fields(self)}
+        return settings | {"is_native": self.is_native, "reader": self.reader.signature()}

@@ -41,6 +41,9 @@ class _Combined(Reader):
         part, inner = self._locate(index)
         return part.shape_of(inner, key)
 
+    def is_gil_bound(self) -> bool:
+        return all(part.is_gil_bound() for part in self._parts)
+
     def leaves(self) -> list[Reader]:
         return [leaf for part in self._parts for leaf in part.leaves()]
 

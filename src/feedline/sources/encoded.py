@@ -19,6 +19,9 @@ from feedline.sources.images import ImageReader, as_bits
 from feedline.sources.pixel_cache import PixelCache
 from feedline.sources.protocol import Run
 
+_SMALL_FILE_BYTES = 16_000  # below this, Pillow takes about as long to open a file as to decode it
+_WORTH_PROCESSES = 2000  # samples
+
 
 class _Shortcut(NamedTuple):
     """The cache, and the work before and after it."""
@@ -45,6 +48,16 @@ class EncodedImageReader(ImageReader):
     def _contents(self) -> Any:
         """Equal while every index has the same image."""
         raise NotImplementedError
+
+    def _usual_bytes_unless_jpeg(self) -> int | None:
+        """The size of a typical file; None if they are mostly named as JPEGs."""
+        raise NotImplementedError
+
+    def is_gil_bound(self) -> bool:
+        if self._shortcut or len(self.dataset) < _WORTH_PROCESSES:
+            return False
+        size = self._usual_bytes_unless_jpeg()
+        return size is not None and size < _SMALL_FILE_BYTES
 
     def shape_of(self, index: int, key: int) -> tuple[int, ...]:
         rendered = self._through_cache(index, key, None)

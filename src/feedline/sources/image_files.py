@@ -1,6 +1,8 @@
 """Reads labelled image files, for Feedline's `ImageFolder` and torchvision's alike."""
 
+import contextlib
 import os
+import statistics
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from feedline.image.seek_store import SeekStore
 from feedline.sources.encoded import EncodedImageReader
 from feedline.sources.listing import Listing
 from feedline.sources.protocol import Run, Source
+
+_FILES_LOOKED_AT = 9
 
 
 class ImageFileReader(EncodedImageReader):
@@ -40,6 +44,14 @@ class ImageFileReader(EncodedImageReader):
         return self._listing.paths[index]
 
     _file_name = _file
+
+    def _usual_bytes_unless_jpeg(self) -> int | None:
+        paths = [self._file(len(self._listing) * part // _FILES_LOOKED_AT) for part in range(_FILES_LOOKED_AT)]
+        others = [path for path in paths if not path.lower().endswith((".jpg", ".jpeg"))]
+        with contextlib.suppress(OSError):  # it is reported when its turn comes
+            if 2 * len(others) > len(paths):
+                return statistics.median_low(map(os.path.getsize, others))
+        return None
 
     def _contents(self) -> Any:
         return self._listing.paths.prefix, self._listing.fingerprint

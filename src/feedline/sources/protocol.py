@@ -72,6 +72,10 @@ class Reader:
         """Write samples into a batch, on any thread and without running the user's code."""
         raise NotImplementedError
 
+    def is_gil_bound(self) -> bool:
+        """Whether `fill` would spend most of its time in Python, so that threads would only take turns."""
+        return False
+
     def shape_of(self, index: int, key: int) -> tuple[int, ...]:
         """The shape that this sample has in the field whose shape the layout leaves open."""
         raise NotImplementedError

@@ -15,6 +15,7 @@ from feedline.permutation import Indices
 from feedline.sources.encoded import EncodedImageReader
 from feedline.sources.protocol import Field, Layout, Reader, Run
 from feedline.sources.tars.fields import Fields
+from feedline.sources.tars.names import kind_of
 from feedline.sources.tars.samples import Place, Samples, value_of
 from feedline.storage import Object, Spans
 
@@ -118,6 +119,10 @@ class TarImageReader(EncodedImageReader, TarReader):
 
     def _file_name(self, index: int) -> object:
         return f"sample {self._samples.describe(index)}"
+
+    def _usual_bytes_unless_jpeg(self) -> int | None:
+        has_jpeg = any(kind_of(each) in ("jpg", "jpeg") for each in self.dataset._first.first_extensions)
+        return None if has_jpeg else self.dataset._sample_bytes()
 
     def _contents(self) -> Any:
         return self._samples.fingerprint, self._fields.choices[self._image_field]
