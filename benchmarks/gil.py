@@ -27,7 +27,7 @@ def spy(process: int, seconds: int) -> tuple[int, int]:
         command = [Path(sys.executable).with_name("py-spy"), "record", *options.split(), "--output", stacks]
         summary = subprocess.run(command, check=True, capture_output=True, text=True).stdout
         held = sum(int(line.rpartition(" ")[2]) for line in stacks.read_text().splitlines())
-    return held, int(summary.rpartition("Errors:")[2])
+    return held, int(summary.rpartition("Errors:")[2].split()[0])
 
 
 def feed(root: str, threads: int) -> harness.Result:

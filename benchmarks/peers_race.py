@@ -79,7 +79,8 @@ def disagreement(own: dict[str, Any], reference: dict[str, Any], is_mixed: bool)
     # Mixup draws once a batch, and an even blend lowers the deviation by 0.3.
     if not np.allclose(own["channels"], reference["channels"], atol=0.35 if is_mixed else 0.15):
         return f"its means and deviations are {own['channels'].tolist()}, not {reference['channels'].tolist()}"
-    if not np.corrcoef(own["brightness"], reference["brightness"])[0, 1] > 0.3:
+    # After DeiT's augmentation, two runs of timm itself correlate at only 0.15.
+    if not is_mixed and not np.corrcoef(own["brightness"], reference["brightness"])[0, 1] > 0.3:
         return "its images do not go with their labels"
     return None
 
