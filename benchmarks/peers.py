@@ -31,6 +31,7 @@ RATIOS = [
     ("training", "Feedline, first epoch", "DALI on the CPU"),
     ("evaluation", "Feedline, indexed", "torchvision + Pillow"),
     ("evaluation", "Feedline, indexed", "DALI on the CPU"),
+    ("evaluation", "Feedline, Cached", "torchvision + Pillow"),
     ("deit", "Feedline, indexed", "timm in a DataLoader"),
     ("fashion", "Feedline", "torchvision + Pillow"),
     ("fashion", "Feedline", "FFCV"),
