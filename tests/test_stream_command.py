@@ -79,7 +79,7 @@ def test_nothing_on_the_server_steers_the_terminal_or_hides_other_streams(server
     server.client.hset(b"feedline:{\xff}", "version", 1)
     server.client.hset("feedline:{later}", "version", escape)
     server.client.hset("feedline:{partial}", "version", 1)
-    assert re.search(r"(?s)upgrade Feedline.*not a whole stream.*plain.*fields +\\x1b\[2J", show(server.url))
+    assert re.search(r"(?s)upgrade Feedline.*cannot be read.*plain.*fields +\\x1b\[2J", show(server.url))
     assert json.loads(show(server.url, "plain", "--json"))[0]["metadata"] == {escape: escape}
     assert r"version \x1b[2J" in show(server.url, "later", code=1)
 

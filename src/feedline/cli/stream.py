@@ -48,11 +48,10 @@ def _report(server: "Server", name: str, is_listing: bool) -> dict[str, Any] | N
         home = Home(server, name)
         if (info := home.info()) is None:
             return None
-    except (FeedlineError, KeyError, ValueError) as error:
-        problem = str(error) if isinstance(error, FeedlineError) else f"The keys of {name!r} are not a whole stream's."
+    except FeedlineError as error:
         if not is_listing:
-            raise StreamError(problem) from None
-        return {"name": name, "error": problem}  # one damaged stream must not hide the others
+            raise
+        return {"name": name, "error": str(error)}  # one damaged stream must not hide the others
     seconds, microseconds = server.call(home.key, "TIME")
     sample_bytes, duration = sum(kind.nbytes for kind in info.fields.values()), info.updated - info.created
     rate = info.stop / duration if info.chunks > 1 and duration > 0 else None

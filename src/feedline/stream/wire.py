@@ -93,8 +93,7 @@ class Info:
         if not isinstance(self.metadata, dict):
             raise ValueError("its metadata is no JSON object")
         for name, kind in self.fields.items():
-            is_known = name and name.isprintable() and kind.dtype in DTYPES
-            if not is_known or len(kind.shape) > _MOST_AXES or min(kind.shape, default=1) < 1:
+            if kind.dtype not in DTYPES or len(kind.shape) > _MOST_AXES or min(kind.shape, default=1) < 1:
                 raise ValueError(f"{kind.spelled(name)!r} is no field")
             if kind.nbytes > LARGEST_CHUNK_BYTES:
                 raise ValueError(f"a sample of {name!r} is over the limit of {LARGEST_CHUNK_BYTES:,} bytes")
