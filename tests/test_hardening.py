@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -17,6 +18,7 @@ from support import augment, rows, write_folder
 import feedline
 from feedline import Loader
 from feedline.image import seek_store
+from feedline.lazy import cached_property
 
 COUNT, SIZE = 12, (200, 160)  # large enough to get a seek index
 
@@ -172,3 +174,23 @@ def test_the_loaders_threads_share_an_index_while_it_is_recorded_and_published(s
     monkeypatch.setattr(seek_store, "_SECONDS_BETWEEN_REFRESHES", 0)
     with ThreadPoolExecutor(3) as loaders:
         assert list(loaders.map(partial(epoch, num_workers=4), [source] * 9)) == [right] * 9
+
+
+def test_a_fork_while_a_thread_computes_a_cached_property_does_not_hang():
+    class Lazy:
+        @cached_property
+        def value(self):
+            return self.compute()
+
+    def hold():
+        inside.set()
+        leave.wait()
+
+    inside, leave, busy, other = threading.Event(), threading.Event(), Lazy(), Lazy()
+    busy.compute, other.compute = hold, lambda: 7
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: busy.value)
+        inside.wait()
+        child = Forked(lambda: other.value)
+        leave.set()
+    assert child.result() == 7

@@ -4,13 +4,13 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NoReturn, Protocol
 
 import torch
 
 from feedline.cursor import Cursor, Place
 from feedline.errors import SampleError
+from feedline.lazy import cached_property
 from feedline.plan import Plan, Step
 from feedline.runtime.delivery import Delivery
 from feedline.runtime.feed import Feed

@@ -4,13 +4,14 @@ import operator
 import os
 import sys
 from collections.abc import Mapping
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any
 
 from feedline.config.files import read_file
 from feedline.config.limits import MAX_DEPTH, MAX_REPEATED, TOO_DEEP, TOO_LARGE, check_size
 from feedline.config.place import Keys, Place, suggest
 from feedline.errors import ConfigError
+from feedline.lazy import cached_property
 
 MISSING = "???"  # OmegaConf's mark for a value that must be filled in
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torchvision import transforms as T
 
 import feedline
 from feedline.errors import ConfigError, whole_number
+from feedline.lazy import cached_property
 from feedline.lightning.module import DataModule
 from feedline.lightning.trainer import is_fitting
 from feedline.options import check_callable

@@ -2,12 +2,12 @@
 
 import itertools
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 
 from feedline.errors import ConfigError
+from feedline.lazy import cached_property
 from feedline.runtime.structure import like, map_tensors
 from feedline.runtime.upload import Upload, looked_up
 

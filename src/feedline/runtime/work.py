@@ -4,13 +4,13 @@ import math
 import multiprocessing
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import cached_property
 from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
 
 from feedline.image.mixup import Mixer
+from feedline.lazy import cached_property
 from feedline.order import Order
 from feedline.sources.protocol import Reader
 

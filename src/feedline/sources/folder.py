@@ -4,7 +4,6 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from feedline.errors import ConfigError, warn, whole_number
 from feedline.image.decoding import open_rgb
 from feedline.image.recognize import Transform, check_callable
+from feedline.lazy import cached_property
 from feedline.sources import listing_cache
 from feedline.sources.class_folders import label_by_folder
 from feedline.sources.image_files import ImageFileReader, unreadable

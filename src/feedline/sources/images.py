@@ -1,6 +1,6 @@
 """What the readers of labelled images share: a transform, split into its native prefix and the user's rest."""
 
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from feedline.image.recognize import Translation, name_of, recognize
 from feedline.image.reference import to_image
 from feedline.image.renderer import Renderer, native_missing
 from feedline.image.seek_store import SeekStore
+from feedline.lazy import cached_property
 from feedline.sources.pixel_cache import PixelCache
 from feedline.sources.protocol import Field, Layout, Reader
 from feedline.timing import READ, TRANSFORM, spent_on

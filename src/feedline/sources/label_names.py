@@ -4,8 +4,8 @@ import os
 import posixpath
 import unicodedata
 from collections.abc import Callable
-from functools import cached_property
 
+from feedline.lazy import cached_property
 from feedline.sources.directory import IMAGE_ENDINGS, is_hidden, unpacked
 from feedline.sources.scan import Tree
 

@@ -5,12 +5,12 @@ import os
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from feedline.image.renderer import Paths
+from feedline.lazy import cached_property
 from feedline.order import Indices
 from feedline.sources.protocol import digest
 from feedline.sources.skipped import Skipped

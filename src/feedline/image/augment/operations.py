@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Protocol
 
 from feedline.image import recipe
@@ -17,6 +16,7 @@ from feedline.image.augment.effects import Picture
 from feedline.image.geometry import fixed_size
 from feedline.image.renderer import Renderer
 from feedline.keys import Draws
+from feedline.lazy import cached_property
 
 Size = tuple[int, int] | None  # height and width; None where they depend on the image
 

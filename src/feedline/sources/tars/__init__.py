@@ -4,7 +4,6 @@ import itertools
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from feedline.errors import ConfigError, warn
 from feedline.image.decoding import open_rgb
 from feedline.image.recognize import Transform, check_callable
 from feedline.image.renderer import blaming
+from feedline.lazy import cached_property
 from feedline.permutation import Indices
 from feedline.sources.protocol import Reader, Source
 from feedline.sources.tars.fields import Choice, Fields

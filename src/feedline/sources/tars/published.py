@@ -4,10 +4,11 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from feedline.errors import ConfigError
+from feedline.lazy import cached_property
 from feedline.parallel import as_finished
 from feedline.sources.tars.format import PAGE_SAMPLES, Summary, TooNew, Unreadable, pack_manifest, unpack_manifest
 from feedline.sources.tars.index import Index, Page, index_folder, writable

@@ -7,12 +7,12 @@ import itertools
 import tarfile
 import zlib
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from feedline.errors import SampleError
 from feedline.image.decoding import MOST_FILE_BYTES, InMemory
 from feedline.image.renderer import blaming
+from feedline.lazy import cached_property
 from feedline.sources.protocol import digest
 from feedline.sources.tars import names
 from feedline.sources.tars.fields import URL, Choice, decode
