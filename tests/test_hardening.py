@@ -14,6 +14,7 @@ import pytest
 from forked import Forked
 from shard_data import jpeg, write_shards
 from support import augment, rows, write_folder
+from torch.utils.data import default_collate
 
 import feedline
 from feedline import Loader
@@ -153,19 +154,29 @@ def test_a_fork_in_the_middle_of_an_epoch_disturbs_neither_side(source, right):
         return [rows(batch) for batch in loader]
 
     def go_on():
-        try:
-            return [rows(batch) for batch in batches]
-        except feedline.FeedlineError as error:
-            return str(error)
+        return [rows(batch) for batch in batches]
 
     with Loader(source(), 4, num_workers=2, prefetch_factor=1) as loader:
         batches = iter(loader)
         held = next(batches)
         children = [Forked(each) for each in (start_again, partial(epoch, source), go_on, loader.close)]
         again, anew, rest, closed = (child.result() for child in children)
-        assert (again, anew, closed) == (right, right, None)
-        assert rest == right[1:] or "fork" in rest
+        assert (again, anew, rest, closed) == (right, right, right[1:], None)
         assert [rows(batch) for batch in [held, *batches]] == right
+
+
+@pytest.mark.filterwarnings("ignore:Batches are made by Python code")
+@pytest.mark.parametrize("collate_fn", [None, lambda samples: default_collate(samples)], ids=["threads", "processes"])
+def test_a_forked_child_goes_on_past_the_batches_that_were_ready(source, collate_fn):
+    def rest():
+        return [rows(batch) for batch in batches]
+
+    with Loader(source(), 1, num_workers=1, prefetch_factor=1, collate_fn=collate_fn) as loader:
+        batches = iter(loader)
+        next(batches)
+        in_the_child = Forked(rest).result()
+        assert in_the_child == rest()
+        assert len(in_the_child) == COUNT - 1
 
 
 def test_the_loaders_threads_share_an_index_while_it_is_recorded_and_published(source, right, monkeypatch):

@@ -147,8 +147,8 @@ class Iteration(Iterator[Any]):
             self._release()
 
     def _take(self, setup: Setup) -> tuple[Any, Step]:
-        if self._feed is None:
-            self._feed = self._claim(setup.work)
+        if self._feed is None or self._feed.is_inherited:
+            self._feed, self._early = self._claim(setup.work), None
         step, coming = self._feed.take(setup.plan, *self._place)
         try:
             batch = setup.finish(coming.wait(), step, self._early)

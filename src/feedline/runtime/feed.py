@@ -48,8 +48,13 @@ class Feed:
         self.outlives_epoch = self._engine.outlives_epoch
         _open.add(self)
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked copy, whose workers are another process's and must be left alone."""
+        return self._owner != os.getpid()
+
     def serves(self, work: Work) -> bool:
-        return self._engine is not None and self._owner == os.getpid() and self._signature == work.signature()
+        return self._engine is not None and not self.is_inherited and self._signature == work.signature()
 
     def take(self, plan: Plan, epoch: int, position: int) -> tuple[Step, Coming]:
         """The step that starts at this place, and its batch. Asking in order is what makes it quick."""
@@ -88,7 +93,7 @@ class Feed:
 
     def close(self) -> None:
         engine, self._engine = self._engine, None
-        if engine is not None and self._owner == os.getpid():  # a forked copy must leave the original's workers alone
+        if engine is not None and not self.is_inherited:
             if self._read_ahead is not None:
                 self._read_ahead.close()  # first, since the engine's threads may be waiting for it
                 self._read_ahead = None
