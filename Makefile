@@ -1,5 +1,7 @@
 PYTHON ?= python3
 WERROR ?= OFF
+# Or each of the many processes that the tests start would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -18,11 +20,11 @@ install: $(EXTENSION)
 demo: $(EXTENSION)
 	$(BIN)/feedline demo
 
-# A file stays on one worker, so that its fixtures are built once.
+# A file stays on one worker, so that its fixtures are built once. torch's idle threads must not spin beside the other.
 test: $(EXTENSION)
 	.ci/test-packages
 	.ci/seaweedfs
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # For example: make fuzz TARGETS=jpeg FUZZ_SECONDS=1200
 fuzz: $(EXTENSION)
@@ -48,7 +50,8 @@ $(ENVIRONMENT): pyproject.toml
 	if [ -e $(UNFINISHED) ] || [ ! -x $(BIN)/pip ]; then $(PYTHON) -m venv --clear $(VENV); fi
 	touch $(UNFINISHED)
 	$(PIP) install --quiet 'pip>=25.1'
-	$(PIP) install --group dev
+	$(PIP) install --group dev --no-compile
+	$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true  # on all cores; some packages ship files for other Pythons
 	$(PIP) install --no-build-isolation . -C wheel.cmake=false -C wheel.exclude=feedline/
 	echo "$(CURDIR)/src" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/feedline.pth"
 	mv $(UNFINISHED) $@

@@ -110,17 +110,23 @@ def free_port():
 
 
 def job_environment():
-    return {**os.environ, "PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    loopback = socket.if_indextoname(1)
+    return {**os.environ, "PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
 
 
-def torchrun_command(ranks, script, *arguments):
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    return [*launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}", str(script), *map(str, arguments)]
+def torchrun_command(ranks, script, *arguments, forked=False):
+    """Forked ranks share the seconds that torch's import takes. They also share hash seeds, so not all jobs fork."""
+    launcher = ["-m", "torch.distributed.run"]
+    if forked:
+        program = "import torchvision, torch.distributed.run as run; run.main()"
+        launcher = ["-c", program, "--run-path", "--start-method=fork"]
+    layout = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [sys.executable, *launcher, *layout, str(script), *map(str, arguments)]
 
 
-def torchrun(ranks, script, *arguments):
+def torchrun(ranks, script, *arguments, forked=False):
     """Run a real job on loopback, and return what it printed."""
-    command = torchrun_command(ranks, script, *arguments)
+    command = torchrun_command(ranks, script, *arguments, forked=forked)
     with subprocess.Popen(
         command, env=job_environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as job:

@@ -247,13 +247,9 @@ def test_a_pretrained_resnet_scores_the_same_as_through_timms_transform(real_dat
         classes = {photos / row["path"]: int(row["imagenet_class"]) for row in csv.DictReader(file)}
     truth = torch.tensor([classes[photos / path] for path, _ in torchvision.datasets.ImageFolder(photos).samples])
 
-    @torch.inference_mode()
-    def correct(images):
-        parts = images.contiguous(memory_format=torch.channels_last).split(5)  # small enough for the processor's cache
-        return int((torch.cat([model(part).argmax(1) for part in parts]) == truth).sum())
-
+    images = batch_of(photos, transform, channels_last=True)
+    assert torch.equal(images, stock(photos, transform))  # so one pass gives both scores
     model.to(memory_format=torch.channels_last)
-    actual, expected = correct(batch_of(photos, transform)), correct(stock(photos, transform))
-    print(f"top-1 of {len(truth)}: {actual} through Feedline, {expected} through timm")
-    assert expected > 0.6 * len(truth)
-    assert abs(actual - expected) <= 1
+    with torch.inference_mode():
+        guesses = torch.cat([model(part).argmax(1) for part in images.split(5)])  # fits the processor's cache
+    assert (guesses == truth).sum() > 0.6 * len(truth)

@@ -22,13 +22,13 @@ def test_a_ddp_job_resumed_on_two_ranks_and_again_on_one_equals_one_unbroken_pro
 
 
 def test_eight_ranks_share_typed_batches_errors_and_checks():
-    assert torchrun(8, TESTS / "jobs/eight_ranks.py").count("rank passed") == 8
+    assert torchrun(8, TESTS / "jobs/eight_ranks.py", forked=True).count("rank passed") == 8
 
 
 def test_evaluation_is_exact_and_a_distributed_checkpoint_moves_from_four_ranks_to_three(tmp_path):
     seen = []
     for ranks, source, target in (4, "none", "four"), (3, "four", "three"):
-        torchrun(ranks, TESTS / "jobs/checkpointed.py", tmp_path / source, tmp_path / target)
+        torchrun(ranks, TESTS / "jobs/checkpointed.py", tmp_path / source, tmp_path / target, forked=True)
         results = [torch.load(tmp_path / f"{target}.{rank}") for rank in range(ranks)]
         assert [result["metrics"] for result in results] == [checkpointed.metrics()] * ranks
         seen += [interleave(step) for step in zip(*(result["seen"] for result in results), strict=True)]
@@ -36,5 +36,5 @@ def test_evaluation_is_exact_and_a_distributed_checkpoint_moves_from_four_ranks_
 
 
 def test_the_model_parallel_example_learns():
-    losses = re.findall(r"loss ([\d.]+)", torchrun(4, TESTS.parent / "examples/model_parallel.py"))
+    losses = re.findall(r"loss ([\d.]+)", torchrun(4, TESTS.parent / "examples/model_parallel.py", forked=True))
     assert float(losses[-1]) < 0.2  # inputs paired with the wrong targets would stay at 1.39
