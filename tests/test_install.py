@@ -18,6 +18,8 @@ ROOT = Path(__file__).parents[1]
 JUNK = ["src/feedline/_native.stale.so", "src/feedline/__pycache__/x.pyc", "build/x.o", "dist/x.whl", ".venv/x.py"]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+# A third of the time, since headers are parsed once. `make install` compiles file by file, as users do.
+IN_FEW_UNITS = ["-Ccmake.define.CMAKE_UNITY_BUILD=ON", "-Ccmake.define.CMAKE_UNITY_BUILD_BATCH_SIZE=0"]
 SYSTEM_RUNTIME = re.compile(r"(libc|libm|libdl|libpthread|librt|libstdc\+\+|libgcc_s|ld-linux.*)\.so")
 
 JOB = """
@@ -98,7 +100,7 @@ def sdist(checkout, tmp_path_factory):
 def wheel(sdist, tmp_path_factory):
     """Installing an sdist is building this wheel from it and installing that, so one compilation covers both."""
     out = tmp_path_factory.mktemp("wheel")
-    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", out, sdist)
+    run(*PIP, "wheel", *OFFLINE, *IN_FEW_UNITS, "--wheel-dir", out, sdist)
     return next(out.glob("*.whl"))
 
 
@@ -124,15 +126,15 @@ def test_the_wheel_works_beside_other_jpeg_libraries_and_on_stock_redis(installe
     assert job["pixels"] == native_job["pixels"]
 
 
-def test_git_holds_all_that_the_wheel_was_compiled_from(checkout, sdist):
-    """So the git URL below needs no compilation of its own."""
-    with tarfile.open(sdist) as archive:
-        names = {member.name.partition("/")[2] for member in archive if member.isfile()}
-    assert names - set(run("git", "ls-files", cwd=checkout).stdout.splitlines()) == {"PKG-INFO"}
+def test_a_git_url_installs_with_the_extension(checkout, native_job, folder, tmp_path):
+    unoptimised = "--config-settings=cmake.build-type=Plain"  # compiles in a fraction of the time
+    job = job_in(install(tmp_path, unoptimised, *IN_FEW_UNITS, f"git+{checkout.as_uri()}"), folder)
+    assert "Native: RandomResizedCrop" in job["explain"]
+    assert job["pixels"] == native_job["pixels"]
 
 
-def test_a_git_url_without_a_compiler_gives_the_same_pixels_and_says_so_once(checkout, native_job, folder, tmp_path):
-    job = job_in(install(tmp_path, f"git+{checkout.as_uri()}", CXX=str(tmp_path / "no-such-compiler")), folder)
+def test_without_a_compiler_the_pixels_are_the_same_and_it_says_so_once(sdist, native_job, folder, tmp_path):
+    job = job_in(install(tmp_path, sdist, CXX=str(tmp_path / "no-such-compiler")), folder)
     assert not list(tmp_path.rglob("*.so"))
     assert "Through Pillow: RandomResizedCrop" in job["explain"]
     assert job["pixels"] == native_job["pixels"]

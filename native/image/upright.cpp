@@ -6,19 +6,19 @@
 namespace feedline {
 namespace {
 
-constexpr int kSide = 16;
+constexpr int kTile = 16;
 
-// Column `first + y` of `source` becomes row y of `target`, whose rows have room for a multiple of kSide.
+// Column `first + y` of `source` becomes row y of `target`, whose rows have room for a multiple of kTile.
 void columns_to_rows(const Planes source, int first, const Planes target) {
-    uint8_t square[kSide * kSide] = {};
+    uint8_t square[kTile * kTile] = {};
     for (int channel = 0; channel < target.channels; ++channel) {
-        for (int top = 0; top < target.height; top += kSide) {
-            for (int left = 0; left < target.width; left += kSide) {
-                for (int x = 0; x < std::min(kSide, target.width - left); ++x)
-                    std::memcpy(square + kSide * x, source.row(channel, left + x) + first + top, kSide);
+        for (int top = 0; top < target.height; top += kTile) {
+            for (int left = 0; left < target.width; left += kTile) {
+                for (int x = 0; x < std::min(kTile, target.width - left); ++x)
+                    std::memcpy(square + kTile * x, source.row(channel, left + x) + first + top, kTile);
                 transpose(square);
-                for (int y = 0; y < std::min(kSide, target.height - top); ++y)
-                    std::memcpy(target.row(channel, top + y) + left, square + kSide * y, kSide);
+                for (int y = 0; y < std::min(kTile, target.height - top); ++y)
+                    std::memcpy(target.row(channel, top + y) + left, square + kTile * y, kTile);
             }
         }
     }
@@ -45,7 +45,7 @@ Box Orientation::stored_box(Box upright, Size stored) const {
 Planes UprightSource::rows(Span span, Buffer<uint8_t>& buffer) {
     if (!orientation_.transposes && !orientation_.mirrors_x) return stored_.rows(span);
     const int width = orientation_.transposes ? stored_.height : stored_.width;
-    const Planes target = Planes::in(buffer, stored_.channels, {width, span.count}, kSide);
+    const Planes target = Planes::in(buffer, stored_.channels, {width, span.count}, kTile);
     if (!orientation_.transposes) {
         dispatch<mirror_rows>(stored_.rows(span), target);
     } else if (orientation_.mirrors_x) {
