@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import threading
 
 import pytest
 from shard_data import shard_files
@@ -11,6 +12,7 @@ from support import augment, picture, rows
 
 import feedline
 from feedline.image.extension import native_missing
+from feedline.storage.supply import Supply, supplied
 
 pytest_plugins = ["command_support"]
 
@@ -67,6 +69,15 @@ def test_a_running_job_gives_the_same_batches_and_caches_again(run, cache, remot
     remote._samples.index._pages.clear()  # as happens when they outgrow their memory
     assert epoch(remote) == expected
     assert list(cache.glob("objects-v1/*.page"))
+
+
+def test_a_cleared_index_is_restored_without_waiting_for_read_ahead_which_needs_it(run, remote):
+    index = remote._samples.index
+    expected = index.page(0, 0)
+    assert run("cache", "--clear").status == 0
+    index._pages.clear()
+    with supplied(Supply(lambda condition: pytest.fail("it waits for the plan"), threading.Event())):
+        assert index.page(0, 0) == expected
 
 
 def test_nothing_that_feedline_did_not_write_is_deleted(run, cache, tmp_path):

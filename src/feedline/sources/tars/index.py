@@ -11,6 +11,7 @@ from feedline.errors import warn
 from feedline.sources.build_lock import building
 from feedline.sources.tars.format import PAGE_SAMPLES, Summary, is_sound
 from feedline.storage import Object, Storage, StorageError
+from feedline.storage.supply import supplied
 
 Page = tuple[int, int]  # a shard, and a page's number within it
 
@@ -85,7 +86,8 @@ class Index:
     def _restored_page(self, shard: int, number: int) -> bytes:
         page = None
         if lock := self._lock_path(shard, number):
-            with building(lock):
+            # Read-ahead may be waiting for this lock, so nothing under it may wait for read-ahead.
+            with building(lock), supplied(None):
                 page = self._read_page(shard, number)  # another process may have seen to it
                 if page is None:
                     self._restore(shard, number)
