@@ -72,6 +72,6 @@ $(EXTENSION): $(BUILD_TOOLS) CMakeLists.txt $(CPP_FILES)
 	rm -f $(BUILD)/.built-* src/feedline/_native*.so
 	$(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DFEEDLINE_WERROR=$(WERROR) \
 		-DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
-	$(BIN)/cmake --build $(BUILD)
+	MAKEFLAGS= $(BIN)/cmake --build $(BUILD)
 	$(BIN)/cmake --install $(BUILD) --prefix "$(CURDIR)/src"
 	if [ -e src/feedline/_native*.so ]; then touch $@; else rm -r $(BUILD); fi

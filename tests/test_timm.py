@@ -252,4 +252,6 @@ def test_a_pretrained_resnet_scores_the_same_as_through_timms_transform(real_dat
     model.to(memory_format=torch.channels_last)
     with torch.inference_mode():
         guesses = torch.cat([model(part).argmax(1) for part in images.split(5)])  # fits the processor's cache
-    assert (guesses == truth).sum() > 0.6 * len(truth)
+    correct = int((guesses == truth).sum())
+    print(f"top-1: {correct} of {len(truth)}")
+    assert correct > 0.6 * len(truth)
