@@ -49,8 +49,9 @@ def draw(record: dict[str, Any]) -> str:
             text(WIDTH - MARGIN, y + 15, kind, f"{ratio:.1f}×", anchor="end"),
         ]
     method = f"Median and range of {len(stock)} interleaved rounds, each peer at its best number of workers."
+    caveats = "Ratios are taken round by round. FFCV reads copies re-encoded at 500 px and quality 90."
     parts += [
         text(MARGIN, height - 34, "small", method),
-        text(MARGIN, height - 17, "small", "FFCV reads copies re-encoded at 500 px and quality 90."),
+        text(MARGIN, height - 17, "small", caveats),
     ]
     return "\n".join([*parts, "</svg>\n"])

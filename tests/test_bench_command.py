@@ -17,6 +17,7 @@ from feedline.cli.bench import report
 from feedline.cli.bench.diagnosis import diagnose
 from feedline.cli.bench.figures import STAGES, Epoch, Figures, Images
 from feedline.cli.bench.measuring import worker_counts
+from feedline.cli.check.findings import UNFUSED_START
 from feedline.cli.race import Race, pace, stock_twin
 from feedline.image.extension import native_missing
 
@@ -50,6 +51,8 @@ UNFUSED = {
         (figures(DECODING, images=Images({}, 4000, 3000)), ["decoding"], "large, about 4,000x3,000. Store copies"),
         (figures(DECODING, native_missing="it was not built"), ["decoding"], "into use: it was not built"),
         (figures(DECODING, as_stored=epoch(read=90, decode=10)), ["storage", "decoding"], "90% of the workers' time"),
+        (figures(DECODING, as_stored=epoch(read=0.009, decode=0.001)), ["decoding"], "usual for photos"),
+        (figures(DECODING, images=Images({UNFUSED_START: 1.0})), ["decoding"], "fused step. Start it with the crop"),
         (figures(epoch(read=80, decode=20)), ["storage"], "local SSD"),
         (figures(epoch(read=80, decode=20), is_remote=True), ["storage"], "cache_bytes"),
         (figures(epoch(read=100), images=None), ["copying"], "nothing is decoded"),
@@ -154,6 +157,12 @@ def test_a_configs_own_code_is_named(run, tmp_path, folder):
     assert (result.status, result.json["batch_size"]) == (0, 3)
     assert list(result.json["python_steps"]) == ["Lambda", "ToTensor"]
     assert any(limit["cause"].startswith("Lambda is not fused") for limit in result.json["limits"])
+
+
+@pytest.mark.skipif(bool(native_missing()), reason="only the extension decodes natively")
+def test_files_are_not_blamed_for_an_unfused_first_step(run, tmp_path, folder):
+    path = config(tmp_path / "data.json", images(folder, vision("RandomRotation", degrees=9), vision("ToTensor")))
+    assert f"{UNFUSED_START} (29)" in " ".join(run("check", path).out.split())
 
 
 def test_shards_are_measured_on_a_terminal(run_on_terminal, tmp_path):

@@ -1,6 +1,7 @@
 """The clock here moves only when the code under test says so, so that nothing depends on the machine's speed."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from support import augment, picture, write_folder
 from torchvision import transforms as T
 
 import feedline
-from feedline import timing
+from feedline import iteration, timing
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*which is slower")
 
@@ -97,3 +98,19 @@ def test_pillows_work_counts_as_decoding(tmp_path, takes, monkeypatch):
     stats = stats_after(feedline.ImageFolder(tmp_path, augment()), 1, num_workers=0)
     assert round(stats["decode_seconds"], -1) == 50
     assert round(stats["transform_seconds"], -1) == 0
+
+
+def test_the_wait_includes_what_an_epoch_waits_for_at_its_start(monkeypatch):
+    """A stream waits there for its data."""
+    now, begin = [0.0], feedline.Loader._begin
+
+    def begin_late(loader):
+        now[0] += 7
+        return begin(loader)
+
+    monkeypatch.setattr(iteration, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(feedline.Loader, "_begin", begin_late)
+    loader = feedline.Loader(range(4), 2, num_workers=0)
+    for _ in loader:
+        now[0] += 100
+    assert loader.stats()["wait_seconds"] == 7

@@ -106,6 +106,14 @@ class Iteration(Iterator[Any]):
         return len(self._loader)
 
     def __next__(self) -> Any:
+        asked = time.perf_counter()
+        try:
+            return self._next()
+        finally:
+            if self._setup is not None:
+                self._setup.tally.wait_seconds += time.perf_counter() - asked
+
+    def _next(self) -> Any:
         if self._is_over:
             self._end()
         if self._setup is None:
@@ -119,14 +127,13 @@ class Iteration(Iterator[Any]):
         if setup.plan.count(self._place.position) == 0:
             self._finish(setup)
             self._end()
-        asked = time.perf_counter()
         try:
             batch, step = self._take(setup)
         except BaseException:
             self.close()
             raise
         self._handed_over += 1
-        setup.tally.count(len(step.indices), time.perf_counter() - asked)
+        setup.tally.count(len(step.indices))
         if step.steps_left:
             self._cursor.move(self._place)
         else:

@@ -22,13 +22,12 @@ class Tally:
         self._limit = None if max_errors is None else whole_number("max_errors", max_errors, 0)
         self._bad: set[int] = set()
         self._batches = self._samples = self._replaced = 0
-        self._wait_seconds = 0.0
+        self.wait_seconds = 0.0
         self._costs = no_costs()
 
-    def count(self, samples: int, wait_seconds: float) -> None:
+    def count(self, samples: int) -> None:
         self._batches += 1
         self._samples += samples
-        self._wait_seconds += wait_seconds
 
     def spend(self, costs: list[Costs]) -> None:
         for each in costs:
@@ -54,7 +53,7 @@ class Tally:
             "samples": self._samples,
             "replaced": self._replaced,
             "errors": len(self._bad),
-            "wait_seconds": self._wait_seconds,
+            "wait_seconds": self.wait_seconds,
             **{f"{name}_seconds": self._costs[stage] for stage, name in enumerate(STAGES)},
             "index_hit_rate": self._costs[INDEX_HITS] / lookups if lookups else None,
         }

@@ -49,7 +49,9 @@ def torchvision_step(transform: Any, channels: int, stream: int) -> recipe.Step 
         return sometimes((Grayscale(),), transform.p, stream)
     if kind in (v1.RandomErasing, v2.RandomErasing):
         return _erasing(transform, channels, stream)
-    raise Unsupported("is not a transform that Feedline knows; put it as late as it can go, or apply it to the batch")
+    raise Unsupported(
+        "is not a transform that Feedline knows, and only steps before it can be fused; do it last, or on the GPU"
+    )
 
 
 def sometimes(operations: tuple[Operation, ...], probability: Any, stream: int) -> Choice:

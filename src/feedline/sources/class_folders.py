@@ -26,7 +26,7 @@ def label_by_folder(root: str, tree: Tree, classes: Mapping[str, int] | None) ->
     if not filled:
         raise ConfigError(
             f"{root!r} has no images in class folders; lay them out as <root>/<class>/<image>, each ending in one of "
-            f"{' '.join(IMAGE_ENDINGS)}, or pass labels=." + (f" Skipped: {skipped.describe()}." if skipped else "")
+            f"{' '.join(IMAGE_ENDINGS)}, or pass labels=FILE." + (f" Skipped: {skipped.describe()}." if skipped else "")
         )
     empty = sorted(set(folders) - {name for _, name, _ in filled})
     skipped.add_all("", empty, reasons.EMPTY)

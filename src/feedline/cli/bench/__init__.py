@@ -32,7 +32,8 @@ def bench(
         try:
             result = report.summarise(path, measuring.measure(path, section, labels, batch_size, seconds), warned)
         except SampleError as error:
-            output.fail(f"{str(error).splitlines()[0]}; `feedline check` lists every bad sample.", output.BAD_DATA)
+            cause = str(error).splitlines()[0].rstrip(".")
+            output.fail(f"{cause}; `feedline check` lists every bad sample.", output.BAD_DATA)
     if as_json:
         output.print_json(result)
     else:

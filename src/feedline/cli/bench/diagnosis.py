@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from feedline.cli.bench.figures import STAGES, Figures
+from feedline.cli.check.findings import UNFUSED_START
 from feedline.cli.output import counted
 
 _WORTH_NAMING = 0.25  # of the workers' time
 _SLOW_STORAGE = 0.4
+_LEAST_READ_SECONDS = 0.1  # below this, one hiccup would pass for slow storage
 _MOST = 0.5  # of the time on the clock
 _LARGE_PIXELS = 1_000_000
 
@@ -25,7 +27,9 @@ def diagnose(figures: Figures) -> list[Limit]:
     largest = max(STAGES, key=later.share)
     limits = [_callers_thread(figures) or _EXPLAINERS[largest](figures)]
     # Later runs find the files in the system's cache, which a large dataset would not fit into.
-    if figures.as_stored.share("read") >= _SLOW_STORAGE and (figures.images or figures.is_remote):
+    stored = figures.as_stored
+    is_slow = stored.share("read") >= _SLOW_STORAGE and stored.spent["read"] >= _LEAST_READ_SECONDS
+    if is_slow and (figures.images or figures.is_remote):
         limits.insert(0, _storage(figures))
     is_worth_naming = {
         "decode": later.share("decode") >= _WORTH_NAMING,
@@ -89,6 +93,9 @@ def _decoding(figures: Figures) -> Limit:
     if figures.native_missing:
         remedy = f"Get the native extension into use: {figures.native_missing}."
         return Limit("decoding", f"{cause}, all of it in Pillow.", remedy)
+    if images and UNFUSED_START in images.slow_formats:
+        remedy = "Start it with the crop or the resize, and the native decoder takes the JPEGs."
+        return Limit("decoding", f"{cause}, in Pillow, {UNFUSED_START}.", remedy)
     if images and (slow := sum(images.slow_formats.values())) >= 0.1:
         which = f"about {slow:.0%} of the files ({', '.join(images.slow_formats)})"
         return Limit("decoding", f"{cause}; Pillow decodes {which}.", f"Save those as baseline JPEG.{cached}")
@@ -124,7 +131,8 @@ def _dataset(figures: Figures) -> Limit:
         "workers' time, and Feedline cannot look inside it.",
         figures.dataset_obstacle
         or "If it opens image files, use feedline.ImageFolder (labels= takes a CSV); if it indexes arrays, "
-        "feedline.Arrays. Otherwise profile it, and do once what is the same in every epoch.",
+        "feedline.Arrays. If it waits for a disk or a server, raise num_workers. Otherwise profile it, and do once "
+        "what is the same in every epoch.",
     )
 
 

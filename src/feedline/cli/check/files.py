@@ -6,7 +6,7 @@ import os
 
 from PIL import ExifTags, Image
 
-from feedline.cli.check.findings import Findings
+from feedline.cli.check.findings import UNFUSED_START, Findings
 from feedline.errors import SampleError
 from feedline.image import recipe
 from feedline.image.decoding import File, open_header
@@ -47,6 +47,8 @@ def note_file(reader: Reader, index: int, findings: Findings) -> None:
     findings.stored_bytes += os.path.getsize(file) if isinstance(file, str) else len(file.data)
     if not _is_decoded_natively(reader, file):
         findings.slow_formats[f"{image.mode} {kind}" if image.mode == "CMYK" else kind] += 1
+    elif not reader._translation.known:
+        findings.slow_formats[UNFUSED_START] += 1
     ending = os.path.splitext(name)[1].lower()
     if _formats_by_ending().get(ending, found) != found:
         findings.note(f"{found} named {ending}", name)
@@ -61,7 +63,7 @@ def _is_stored_turned(image: Image.Image) -> bool:
 def _is_decoded_natively(reader: EncodedImageReader, file: File) -> bool:
     """Offers the file to the decoder, which checks all of it however little is asked for."""
     renderer = Renderer((recipe.CenterCrop(1, 1),), None, reader.store, reader._exif)
-    if renderer._pipeline is None or not reader._translation.known:
+    if renderer._pipeline is None:
         return False
     if isinstance(file, str):
         return renderer._pipeline.file(os.fsencode(file), 0, *renderer._decode_options()) is not None

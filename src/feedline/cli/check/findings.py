@@ -8,6 +8,9 @@ _MOST_VALUES = 1_000_000  # of one tally; whole numbers with more values than th
 _MOST_SHAPES = 1000
 _MOST_EXAMPLES = 20
 
+# Stands for a format, where the files are not the cause.
+UNFUSED_START = "because the transform does not start with a fused step"
+
 
 class Bad(NamedTuple):
     sample: int | None  # None for a whole shard
