@@ -36,13 +36,13 @@ def loaded(path, transform):
     return first_of(feedline.ImageFolder(path.parents[1], transform))
 
 
-def refusal(function):
+def refusal(function, spare_megabytes=200):
     def message():
         with pytest.raises(feedline.FeedlineError) as caught:
             function()
         return str(caught.value)
 
-    return with_spare_memory(200, message)
+    return with_spare_memory(spare_megabytes, message)
 
 
 def claiming(kind, side):
@@ -71,7 +71,9 @@ def claiming(kind, side):
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP"])
 def test_too_many_pixels_are_refused(path, kind):
     path.write_bytes(claiming(kind, 16000))
-    message = refusal(lambda: loaded(path, EVALUATION))
+    # Before version 13, Pillow reserves two canvases, untouched, when it opens a WebP.
+    reserves = kind == "WEBP" and int(Image.__version__.split(".")[0]) < 13
+    message = refusal(lambda: loaded(path, EVALUATION), 2200 if reserves else 200)
     assert str(path) in message
     assert "limit" in message
     assert "178956970" in message.replace(",", "")
