@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from unittest import mock
+from types import SimpleNamespace
 
 from support import augment
 from user_code import Calls, stall
@@ -24,7 +24,7 @@ def announce_and_wait(_):
 
 def main(way, folder):
     if way == "scan":
-        directory.os = mock.Mock(wraps=os, scandir=announce_and_wait)  # others' clean-up at exit needs the real one
+        directory.os = SimpleNamespace(**vars(os) | {"scandir": announce_and_wait})  # clean-up at exit needs it too
         directory._PATIENCE_SECONDS = -1  # as on a slow file system, where the scan goes to threads
     if way == "own code":
         loader = feedline.Loader(Calls(99, announce_and_stall), 2, num_workers=2)
