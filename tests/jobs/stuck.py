@@ -24,7 +24,8 @@ def announce_and_wait(_):
 
 def main(way, folder):
     if way == "scan":
-        directory.os = SimpleNamespace(**vars(os) | {"scandir": announce_and_wait})  # clean-up at exit needs it too
+        # For this module alone, since the clean-up of temporary folders at exit would stall too.
+        directory.os = SimpleNamespace(**vars(os) | {"scandir": announce_and_wait})
         directory._PATIENCE_SECONDS = -1  # as on a slow file system, where the scan goes to threads
     if way == "own code":
         loader = feedline.Loader(Calls(99, announce_and_stall), 2, num_workers=2)
