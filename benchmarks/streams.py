@@ -14,7 +14,7 @@ import redis
 import feedline
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from redis_servers import RedisServer
+from support.redis_servers import RedisServer
 
 SAMPLE_BYTES, SAMPLES, BATCH_SIZE = 65536, 4096, 64
 SMALL_SAMPLE_BYTES, CHUNK_SAMPLES, WINDOW = 1024, 4, 4000

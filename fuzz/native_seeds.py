@@ -7,9 +7,9 @@ from pathlib import Path
 
 from PIL import Image
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "native"))
-from native_support import encoded, picture
-from odd_jpegs import odd_jpeg
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.native import encoded, picture
+from support.odd_jpegs import odd_jpeg
 
 _CHOICE_BYTES = 8  # see native/choices.h
 _LAYOUTS = [(1, 0), (3, 0), (3, 1), (3, 2)]  # channels, subsampling

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("command_support")
+pytest.register_assert_rewrite("support.commands")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -40,6 +40,6 @@ def real_data():
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     """29 JPEGs of several sizes. Shared, so never to be changed."""
-    from support import write_folder  # imports torch, which the native tests do without
+    from support.common import write_folder  # imports torch, which the native tests do without
 
     return write_folder(tmp_path_factory.mktemp("folder"), 29)

@@ -14,21 +14,21 @@ from feedline.errors import (
 )
 
 if TYPE_CHECKING:
-    from feedline.collectives import broadcast, broadcast_batches
     from feedline.config import from_config
     from feedline.image.mixup import Mixup
-    from feedline.loader import Loader
+    from feedline.loading.loader import Loader
+    from feedline.ranks.topology import Topology
+    from feedline.runtime.broadcast import broadcast, broadcast_batches
     from feedline.sources.arrays import Arrays
+    from feedline.sources.arrays.fake import Fake
+    from feedline.sources.arrays.mnist import MNIST, FashionMNIST
     from feedline.sources.cached import Cached
-    from feedline.sources.fake import Fake
     from feedline.sources.folder import ImageFolder
     from feedline.sources.mixtures import Mix, Weighted
-    from feedline.sources.mnist import MNIST, FashionMNIST
     from feedline.sources.tars import Tars
     from feedline.stream.redis import RedisStream
     from feedline.stream.smartredis import SmartRedisList
     from feedline.stream.writer import StreamWriter
-    from feedline.topology import Topology
 
 __all__ = [
     "MNIST",
@@ -62,21 +62,21 @@ __all__ = [
 _HOMES = {
     "Arrays": "sources.arrays",
     "Cached": "sources.cached",
-    "Fake": "sources.fake",
-    "FashionMNIST": "sources.mnist",
+    "Fake": "sources.arrays.fake",
+    "FashionMNIST": "sources.arrays.mnist",
     "ImageFolder": "sources.folder",
-    "Loader": "loader",
-    "MNIST": "sources.mnist",
+    "Loader": "loading.loader",
+    "MNIST": "sources.arrays.mnist",
     "Mix": "sources.mixtures",
     "Mixup": "image.mixup",
     "RedisStream": "stream.redis",
     "SmartRedisList": "stream.smartredis",
     "StreamWriter": "stream.writer",
     "Tars": "sources.tars",
-    "Topology": "topology",
+    "Topology": "ranks.topology",
     "Weighted": "sources.mixtures",
-    "broadcast": "collectives",
-    "broadcast_batches": "collectives",
+    "broadcast": "runtime.broadcast",
+    "broadcast_batches": "runtime.broadcast",
     "from_config": "config",
 }
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from native_support import without_pillow
+from support.native import without_pillow
 
 from feedline.image import recipe, reference
 from feedline.image.renderer import Renderer

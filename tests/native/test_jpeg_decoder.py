@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from native_support import (
+from PIL import Image
+from support.native import (
     EVALUATION,
     TRAINING,
     assert_native_equals_oracle,
@@ -24,8 +25,7 @@ from native_support import (
     saved,
     seeds,
 )
-from odd_jpegs import odd_jpeg
-from PIL import Image
+from support.odd_jpegs import odd_jpeg
 
 from feedline import _native
 from feedline.errors import SampleError

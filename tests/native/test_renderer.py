@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from native_support import (
+from support.native import (
     TRAINING,
     assert_same,
     crop_anywhere,

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from native_support import (
+from support.native import (
     assert_same,
     crop_anywhere,
     encoded,
@@ -23,11 +23,11 @@ from native_support import (
     without_pillow,
 )
 
-from feedline.cache import cache_directory
 from feedline.errors import SampleError
 from feedline.image import seek_store
 from feedline.image.renderer import Renderer
 from feedline.image.seek_store import SeekStore
+from feedline.util.cache import cache_directory
 
 GOLDEN = Path(__file__).parent / "golden"
 CROP = crop_anywhere(90, 70)

@@ -5,8 +5,8 @@ import platform
 
 import numpy as np
 import pytest
-from native_support import instructions
 from PIL import Image
+from support.native import instructions
 
 from feedline import _native
 from feedline.image.augment import warp

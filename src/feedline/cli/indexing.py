@@ -7,21 +7,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from feedline.cache import cache_directory
 from feedline.cli import opening, output
 from feedline.cli.parts import holders_of
 from feedline.errors import ConfigError, warn
 from feedline.image.extension import native_missing
 from feedline.image.seek_store import SeekStore
-from feedline.parallel import as_finished
-from feedline.sources.adopt import reader_for
+from feedline.sources.adapters import reader_for
 from feedline.sources.folder import ImageFolder
-from feedline.sources.image_files import ImageFileReader
+from feedline.sources.folder.image_files import ImageFileReader
 from feedline.sources.tars import Tars, published
 from feedline.sources.tars.index import seek_namespace
 from feedline.sources.tars.own_index import OwnIndex
 from feedline.sources.tars.scanning import LARGEST_JPEG, BadShard, PointsOf
 from feedline.storage import Object, Storage, StorageError, shown
+from feedline.util.cache import cache_directory
+from feedline.util.threads import as_finished
 
 Report = dict[str, Any]  # always with "problems"; with nothing else if they ended the work
 

@@ -11,13 +11,13 @@ from torchvision import transforms as T
 
 import feedline
 from feedline.errors import ConfigError, FeedlineError, FeedlineWarning, warn
-from feedline.image.recognize import Transform
-from feedline.loader import Loader
-from feedline.sources.directory import is_hidden
+from feedline.image.translate.recognize import Transform
+from feedline.loading.loader import Loader
+from feedline.ranks.topology import Topology
+from feedline.sources.folder.directory import is_hidden
 from feedline.sources.growing import GrowingSource
 from feedline.sources.tars import Tars
 from feedline.storage.objects import is_url, shown
-from feedline.topology import Topology
 
 PATIENCE_SECONDS = 60.0  # for a batch, where the config sets no timeout
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
-from feedline.image.recognize import flatten, name_of
-from feedline.loader import Loader
-from feedline.sources.adopt import _reads_as
+from feedline.image.translate.recognize import flatten, name_of
+from feedline.loading.loader import Loader
+from feedline.sources.adapters import _reads_as
 from feedline.sources.cached import Cached
-from feedline.sources.combine import _Combined
+from feedline.sources.combining import _Combined
 from feedline.sources.drawn import DrawnSource, is_drawn
 from feedline.sources.protocol import Reader
 

@@ -14,8 +14,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from feedline.cli import parts
 from feedline.errors import WorkerError
-from feedline.loader import Loader
-from feedline.sources.adopt import _reads_as
+from feedline.loading.loader import Loader
+from feedline.sources.adapters import _reads_as
 from feedline.sources.cached import Cached
 from feedline.sources.folder import ImageFolder
 

@@ -12,8 +12,8 @@ from feedline.config.signatures import Signature
 from feedline.config.targets import Mode, prepare
 from feedline.config.values import fit
 from feedline.errors import warn, whole_number
-from feedline.sources.fake import Fake
-from feedline.sources.mnist import MNIST
+from feedline.sources.arrays.fake import Fake
+from feedline.sources.arrays.mnist import MNIST
 
 _UNDER_TRAINER = {
     "train_input": [("fit", "train_dataloader")],

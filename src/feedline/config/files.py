@@ -10,7 +10,7 @@ from feedline.config.limits import TOO_DEEP
 from feedline.config.place import Keys, Mark, Place
 from feedline.config.yaml_text import read_yaml
 from feedline.errors import ConfigError
-from feedline.text import NotText, decode
+from feedline.util.text import NotText, decode
 
 if sys.version_info >= (3, 11):
     import tomllib

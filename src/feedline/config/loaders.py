@@ -10,10 +10,10 @@ from feedline.config.document import Held
 from feedline.config.place import Place, suggest
 from feedline.config.signatures import Signature
 from feedline.config.targets import Mode, build, prepare, target_of
-from feedline.cursor import Place as Position
 from feedline.errors import ConfigError, whole_number
-from feedline.iteration import Setup
-from feedline.loader import Loader
+from feedline.loading.cursor import Place as Position
+from feedline.loading.iteration import Setup
+from feedline.loading.loader import Loader
 
 # Known by name alone: gravitorch need not be installed, and has moved them between its modules.
 _GRAVITORCH = r"(?:(?:gravitorch|gtvision)\.[\w.]+\.)?"

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_type_hints
 from feedline.config.place import Place, suggest
 from feedline.config.values import fit
 from feedline.config.yaml_text import number_in
-from feedline.loader import Loader
+from feedline.loading.loader import Loader
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)

@@ -12,7 +12,7 @@ from typing import IO, Any
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from feedline.image.depth import is_deep, to_eight_bits
-from feedline.timing import DECODE, spent_on
+from feedline.util.timing import DECODE, spent_on
 
 MOST_FILE_BYTES = 1 << 30
 _NO_PIXEL_LIMIT = 2**63

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from feedline.image import recipe
-from feedline.keys import Draws
+from feedline.sampling.keys import Draws
 
 _CROP_ATTEMPTS = 10
 

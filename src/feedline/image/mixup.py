@@ -10,8 +10,8 @@ import torch
 
 from feedline.errors import ConfigError, whole_number
 from feedline.image.mixing import Mix, mix_batch
-from feedline.keys import Draws, derive, word
-from feedline.plan import Step
+from feedline.sampling.keys import Draws, derive, word
+from feedline.sampling.plan import Step
 
 _MODES = ("batch", "pair", "elem")
 

@@ -17,8 +17,8 @@ from feedline.image import recipe, reference
 from feedline.image.decoding import File, InMemory, most_pixels
 from feedline.image.extension import native_missing
 from feedline.image.seek_store import SeekStore
-from feedline.keys import Keys
-from feedline.timing import TRANSFORM, note_native, spent_on
+from feedline.sampling.keys import Keys
+from feedline.util.timing import TRANSFORM, note_native, spent_on
 
 if TYPE_CHECKING:
     from feedline._native import Catalogue, Pipeline

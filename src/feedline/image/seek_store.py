@@ -8,10 +8,10 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from feedline.cache import cache_directory, cache_limit
 from feedline.errors import ConfigError
 from feedline.image.extension import native_missing
 from feedline.image.seek_packs import PackFolder, remove
+from feedline.util.cache import cache_directory, cache_limit
 
 if TYPE_CHECKING:
     from feedline._native import Catalogue

@@ -9,12 +9,11 @@ from torchvision import transforms as T
 
 import feedline
 from feedline.errors import ConfigError, whole_number
-from feedline.lazy import cached_property
 from feedline.lightning.module import DataModule
 from feedline.lightning.trainer import is_fitting
-from feedline.options import check_callable
-from feedline.sources import scan
-from feedline.sources.folder import ImageFolder
+from feedline.loading.options import check_callable
+from feedline.sources.folder import ImageFolder, scan
+from feedline.util.lazy import cached_property
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _DTYPES = ("float32", "float16", "bfloat16")

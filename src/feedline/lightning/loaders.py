@@ -4,13 +4,13 @@ from typing import Any
 
 from torch.utils.data import SequentialSampler
 
-from feedline.cursor import Place
-from feedline.iteration import Setup
 from feedline.lightning.progress import Progress
 from feedline.lightning.trainer import is_fitting
-from feedline.loader import Loader
-from feedline.plan import Plan
-from feedline.views import SamplerView
+from feedline.loading.cursor import Place
+from feedline.loading.iteration import Setup
+from feedline.loading.loader import Loader
+from feedline.loading.views import SamplerView
+from feedline.sampling.plan import Plan
 
 
 class _InOrder(SamplerView, SequentialSampler):

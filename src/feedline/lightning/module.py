@@ -14,8 +14,8 @@ from feedline.lightning.loaders import ModuleLoader
 from feedline.lightning.progress import Progress, Saved
 from feedline.lightning.streams import StreamLoader
 from feedline.lightning.trainer import is_fitting, is_overfitting, topology_of
-from feedline.loader import Loader
-from feedline.sources.adopt import check_dataset
+from feedline.loading.loader import Loader
+from feedline.sources.adapters import check_dataset
 from feedline.sources.growing import GrowingSource
 
 # Named in the signature, since LightningCLI offers only those.

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from feedline.cursor import Place
 from feedline.errors import StateError, warn
 from feedline.lightning.trainer import batch_counts, count_epoch_as_begun
-from feedline.loader import Loader
+from feedline.loading.cursor import Place
+from feedline.loading.loader import Loader
 
 VERSION = 1
 

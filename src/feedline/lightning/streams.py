@@ -4,8 +4,8 @@ from typing import Any
 
 from feedline.lightning.progress import Saved
 from feedline.lightning.trainer import batch_counts, count_epoch_as_begun, is_fitting
-from feedline.loader import Loader
-from feedline.plan import Plan
+from feedline.loading.loader import Loader
+from feedline.sampling.plan import Plan
 
 
 class StreamLoader(Loader[Any]):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from feedline.topology import Topology
+from feedline.ranks.topology import Topology
 
 
 def is_fitting(trainer: Any) -> bool:

@@ -8,13 +8,13 @@ import torch
 from numpy.typing import NDArray
 
 from feedline.errors import SampleError
-from feedline.plan import Step
 from feedline.runtime.buffers import Buffers
 from feedline.runtime.made import Made
 from feedline.runtime.stand_ins import Fault, read_or_replace
 from feedline.runtime.work import Work
+from feedline.sampling.plan import Step
 from feedline.sources.protocol import Run, Watch
-from feedline.timing import READ, TRANSFORM, Costs, Recording
+from feedline.util.timing import READ, TRANSFORM, Costs, Recording
 
 
 class Assembly:

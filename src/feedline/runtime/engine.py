@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Protocol
 
 from feedline.errors import WorkerError
-from feedline.plan import Step
 from feedline.runtime.assembly import Assembly
 from feedline.runtime.buffers import Buffers
 from feedline.runtime.made import Coming, Made
 from feedline.runtime.samplewise import Samplewise
 from feedline.runtime.seeding import globals_kept
 from feedline.runtime.work import Work
+from feedline.sampling.plan import Step
 from feedline.sources.protocol import Watch
 from feedline.storage.supply import Supply, supplied
 

@@ -7,13 +7,13 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from feedline.plan import Plan, Step
 from feedline.runtime.engine import Engine, Inline
 from feedline.runtime.made import Coming, Made
-from feedline.runtime.processes import Processes
+from feedline.runtime.processes.pool import Processes
 from feedline.runtime.read_ahead import ReadAhead
 from feedline.runtime.threads import Threads
 from feedline.runtime.work import Work
+from feedline.sampling.plan import Plan, Step
 
 _open: weakref.WeakSet["Feed"] = weakref.WeakSet()
 

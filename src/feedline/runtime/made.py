@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from feedline.runtime.stand_ins import Fault
-from feedline.timing import Costs
+from feedline.util.timing import Costs
 
 
 class Made(NamedTuple):

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.blocks import Blocks
-from feedline.order import Picker
-from feedline.picking import Quotas
-from feedline.plan import Plan, Step
+from feedline.sampling.blocks import Blocks
+from feedline.sampling.order import Picker
+from feedline.sampling.plan import Plan, Step
+from feedline.sampling.weights import Quotas
 from feedline.sources.protocol import Reader
 from feedline.storage import Object, Storage
 from feedline.storage.fetcher import Fetcher, Order

@@ -4,17 +4,17 @@ from collections.abc import Callable, MutableSequence
 from functools import partial
 from typing import Any
 
-from feedline.keys import derive
-from feedline.order import Order
-from feedline.plan import Step
 from feedline.runtime.buffers import Buffers
 from feedline.runtime.collate import default_collator
 from feedline.runtime.failures import named
 from feedline.runtime.made import Made
 from feedline.runtime.seeding import global_states, seed_globals, were_drawn_from
 from feedline.runtime.stand_ins import Fault, read_or_replace
+from feedline.sampling.keys import derive
+from feedline.sampling.order import Order
+from feedline.sampling.plan import Step
 from feedline.sources.protocol import Reader
-from feedline.timing import COLLATE, Recording
+from feedline.util.timing import COLLATE, Recording
 
 BETWEEN_SAMPLES = -1
 

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from feedline.errors import FeedlineError, SampleError
-from feedline.keys import derive
-from feedline.order import Order
-from feedline.plan import Step
+from feedline.sampling.keys import derive
+from feedline.sampling.order import Order
+from feedline.sampling.plan import Step
 
 _Result = TypeVar("_Result")
 _ATTEMPTS = 32

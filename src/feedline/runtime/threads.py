@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from feedline.plan import Step
 from feedline.runtime.assembly import Assembly
 from feedline.runtime.buffers import Buffers
 from feedline.runtime.engine import Pending
 from feedline.runtime.made import Coming
 from feedline.runtime.samplewise import name_batch
 from feedline.runtime.work import Work
+from feedline.sampling.plan import Step
 from feedline.sources.protocol import Watch
 from feedline.storage.supply import Supply, supplied
 

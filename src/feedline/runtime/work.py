@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from feedline.image.mixup import Mixer
-from feedline.lazy import cached_property
-from feedline.order import Order
+from feedline.sampling.order import Order
 from feedline.sources.protocol import Reader
+from feedline.util.lazy import cached_property
 
 _TRIVIAL_BYTES = 1 << 20
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from feedline.errors import ConfigError, whole_number
-from feedline.runtime.cores import memory_share
-from feedline.sources.adopt import check_dataset, reader_for
+from feedline.ranks.resources import memory_share
+from feedline.sources.adapters import check_dataset, reader_for
 from feedline.sources.drawn import DrawnSource
 from feedline.sources.growing import GrowingSource
 from feedline.sources.images import ImageReader

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.order import Indices, Picker
-from feedline.picking import Laps
-from feedline.sources.adopt import reader_for
-from feedline.sources.combine import Remapped
+from feedline.sampling.order import Indices, Picker
+from feedline.sampling.weights import Laps
+from feedline.sources.adapters import reader_for
+from feedline.sources.combining import Remapped
 from feedline.sources.protocol import Reader, Source, digest
 
 PickerFor = Callable[[Any], Picker]  # how the loader goes round an ordinary source

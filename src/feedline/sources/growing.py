@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple, Protocol
 
+from feedline.ranks.topology import Topology
 from feedline.sources.protocol import Source
-from feedline.topology import Topology
 
 
 class Cut(NamedTuple):

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from feedline.errors import warn
 from feedline.image.augment.erasing import Eraser, bits_of
 from feedline.image.augment.renderer import AugmentingRenderer
-from feedline.image.recognize import Translation, name_of, recognize
 from feedline.image.reference import to_image
 from feedline.image.renderer import Renderer, native_missing
 from feedline.image.seek_store import SeekStore
-from feedline.lazy import cached_property
+from feedline.image.translate.recognize import Translation, name_of, recognize
 from feedline.sources.pixel_cache import PixelCache
 from feedline.sources.protocol import Field, Layout, Reader
-from feedline.timing import READ, TRANSFORM, spent_on
+from feedline.util.lazy import cached_property
+from feedline.util.timing import READ, TRANSFORM, spent_on
 
 
 class ImageReader(Reader):

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from feedline.errors import ConfigError, whole_number
-from feedline.order import Picker
-from feedline.picking import Quotas, Weights, checked_weights
-from feedline.sources.adopt import check_dataset
+from feedline.sampling.order import Picker
+from feedline.sampling.weights import Quotas, Weights, checked_weights
+from feedline.sources.adapters import check_dataset
 from feedline.sources.arrays import Arrays
 from feedline.sources.drawn import DrawnSource, PickerFor, is_drawn, pool_of
 from feedline.sources.growing import GrowingSource

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from feedline.keys import Keys
-from feedline.order import Indices
+from feedline.sampling.keys import Keys
+from feedline.sampling.order import Indices
 from feedline.storage.objects import Spans
-from feedline.timing import DATASET
+from feedline.util.timing import DATASET
 
 
 class Field(NamedTuple):

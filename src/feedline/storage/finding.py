@@ -4,10 +4,10 @@ import contextlib
 from collections import defaultdict
 
 from feedline.errors import ConfigError
-from feedline.parallel import in_order
 from feedline.storage.objects import Object, StorageError, check_address, is_web, shown
 from feedline.storage.patterns import fixed_start, is_glob, matches
 from feedline.storage.remote import Remote
+from feedline.util.threads import in_order
 
 _AT_ONCE = 32
 _WORTH_A_LISTING = 16  # names in one folder

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.permutation import Indices
+from feedline.sampling.permutation import Indices
 
 _LONGEST_READ = 1 << 22
 _LONGEST_GAP = 1 << 16  # of headers and unwanted members, between samples that follow each other

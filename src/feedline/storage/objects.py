@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from feedline.errors import ConfigError, FeedlineError
-from feedline.permutation import Indices
+from feedline.sampling.permutation import Indices
 
 if TYPE_CHECKING:
     from feedline.storage.handle import Storage

@@ -12,10 +12,10 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from feedline.cache import cache_directory
 from feedline.errors import ConfigError, warn
 from feedline.storage.ledger import Ledger, locked, smallest_limit
 from feedline.storage.objects import Object
+from feedline.util.cache import cache_directory
 
 PAGE_BYTES = 1 << 19
 _CHUNK_BYTES = 1 << 15

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from feedline.errors import ConfigError
-from feedline.topology import Topology, in_process_group
+from feedline.ranks.topology import Topology, in_process_group
 
 
 def fresh_name() -> str:

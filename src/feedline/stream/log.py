@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from feedline.order import Indices
+from feedline.sampling.order import Indices
 from feedline.sources.growing import Cut
 from feedline.stream.server import Server
 from feedline.stream.wire import FieldType

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import StreamError
-from feedline.order import Indices
+from feedline.sampling.order import Indices
 from feedline.sources.growing import Cut
 from feedline.stream.log import Rows
 from feedline.stream.subscription import check_still_there

@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 from feedline.errors import StreamError
-from feedline.image.recognize import Transform
+from feedline.image.translate.recognize import Transform
 from feedline.sources.growing import Cut
 from feedline.stream import lease
 from feedline.stream.log import Claim, Log, Rows, Status

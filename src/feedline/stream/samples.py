@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from feedline.image.recognize import Transform, flatten
-from feedline.order import Indices
+from feedline.image.translate.recognize import Transform, flatten
+from feedline.sampling.order import Indices
 from feedline.sources.arrays import Arrays
 from feedline.sources.growing import Cut
 from feedline.sources.protocol import Field, Layout, Reader, Run, Source, as_array
 from feedline.stream.log import Rows
 from feedline.stream.selection import Selection
 from feedline.stream.wire import FieldType
-from feedline.timing import READ
+from feedline.util.timing import READ
 
 _RUN_BYTES, _LONGEST_RUN = 4 << 20, 4096  # a run is one round trip
 

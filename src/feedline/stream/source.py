@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from feedline.errors import ConfigError
-from feedline.image.recognize import Transform, check_callable
+from feedline.image.translate.recognize import Transform, check_callable
+from feedline.ranks.topology import Topology
 from feedline.sources.growing import Cut, GrowingSource, Subscription
 from feedline.sources.protocol import Reader
 from feedline.stream.jobs import first_proposed, fresh_name, shared_name
@@ -16,7 +17,6 @@ from feedline.stream.modes import Coverage, Mode
 from feedline.stream.samples import StreamCut
 from feedline.stream.selection import Fields, Selection, check_fields, select
 from feedline.stream.subscription import LogSubscription
-from feedline.topology import Topology
 
 # How many sources of each kind this process has built. All ranks build theirs in one order.
 _built: Counter[str] = Counter()

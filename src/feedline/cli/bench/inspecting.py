@@ -15,8 +15,8 @@ from feedline.cli.check import files
 from feedline.cli.check.findings import Findings
 from feedline.cli.check.summary import spread
 from feedline.image.extension import native_missing
-from feedline.image.recognize import name_of
-from feedline.loader import Loader
+from feedline.image.translate.recognize import name_of
+from feedline.loading.loader import Loader
 from feedline.runtime.engine import Inline
 from feedline.runtime.feed import engine_for
 from feedline.sources.cached import Cached

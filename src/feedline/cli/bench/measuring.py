@@ -12,10 +12,10 @@ from feedline.cli.bench.figures import STAGES, Epoch, Figures
 from feedline.cli.race import Race, Run
 from feedline.errors import ConfigError, WorkerError
 from feedline.image.mixup import Mixup
-from feedline.loader import Loader
-from feedline.runtime.cores import fair_share
+from feedline.loading.loader import Loader
+from feedline.ranks.resources import fair_share
+from feedline.ranks.topology import Topology
 from feedline.storage.objects import is_url
-from feedline.topology import Topology
 
 _BATCH_SIZE = 64
 _LARGEST_GUESSED_BATCH = 128

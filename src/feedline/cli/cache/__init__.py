@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from feedline.cache import cache_directory
 from feedline.cli import output
 from feedline.cli.cache.kinds import KINDS, Account, account_of
+from feedline.util.cache import cache_directory
 
 
 def cache(

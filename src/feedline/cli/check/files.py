@@ -12,7 +12,7 @@ from feedline.image import recipe
 from feedline.image.decoding import File, open_header
 from feedline.image.renderer import Renderer
 from feedline.sources.encoded import EncodedImageReader
-from feedline.sources.image_files import ImageFileReader
+from feedline.sources.folder.image_files import ImageFileReader
 from feedline.sources.protocol import Reader
 
 _SAME_FORMAT = {"MPO": "JPEG"}  # a camera's JPEG with further pictures after it

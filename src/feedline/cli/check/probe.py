@@ -9,11 +9,11 @@ import torch
 from feedline.cli import parts
 from feedline.cli.check import files, values
 from feedline.cli.check.findings import Bad, Findings
-from feedline.keys import derive
-from feedline.order import Indices
 from feedline.runtime.seeding import seed_globals
 from feedline.runtime.stand_ins import is_the_samples_fault
-from feedline.sources.adopt import reader_for
+from feedline.sampling.keys import derive
+from feedline.sampling.order import Indices
+from feedline.sources.adapters import reader_for
 from feedline.sources.encoded import EncodedImageReader
 from feedline.sources.protocol import Reader, Run, Source, Watch, as_array
 from feedline.storage.objects import Spans

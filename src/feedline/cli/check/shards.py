@@ -5,11 +5,11 @@ import threading
 from feedline.cli import output
 from feedline.cli.check.findings import Bad
 from feedline.errors import ConfigError
-from feedline.image.recognize import Transform
-from feedline.parallel import as_finished
+from feedline.image.translate.recognize import Transform
 from feedline.sources.tars import Tars
 from feedline.sources.tars.own_index import OwnIndex
 from feedline.storage import Object, Storage
+from feedline.util.threads import as_finished
 
 
 class NoSoundShard(Exception):

@@ -15,10 +15,10 @@ from feedline.cli.check.findings import Bad, Findings
 from feedline.cli.check.probe import Probe, fills_in_bulk
 from feedline.errors import ConfigError, SampleError, WorkerError, warn
 from feedline.image.mixup import Mixup
-from feedline.loader import Loader
-from feedline.sources.adopt import reader_for
+from feedline.loading.loader import Loader
+from feedline.ranks.topology import Topology
+from feedline.sources.adapters import reader_for
 from feedline.sources.opaque import OpaqueReader
-from feedline.topology import Topology
 
 _FILES_AT_A_TIME = 32
 _BYTES_AT_A_TIME = 1 << 23

@@ -8,7 +8,7 @@ from PIL import Image
 
 from feedline.cli import parts
 from feedline.cli.check.findings import Findings
-from feedline.order import Indices
+from feedline.sampling.order import Indices
 
 _NOT_FINITE = "NaN or infinity"
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from feedline.loader import Loader
-from feedline.topology import Topology
+from feedline.loading.loader import Loader
+from feedline.ranks.topology import Topology
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 

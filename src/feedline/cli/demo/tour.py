@@ -23,10 +23,10 @@ from feedline.cli.race import Race
 from feedline.errors import FeedlineError
 from feedline.image.extension import native_missing
 from feedline.image.seek_store import SeekStore
-from feedline.loader import Loader
-from feedline.runtime.cores import fair_share
+from feedline.loading.loader import Loader
+from feedline.ranks.resources import fair_share
+from feedline.ranks.topology import Topology
 from feedline.sources.folder import ImageFolder
-from feedline.topology import Topology
 
 _EPOCHS = 8
 _RANKS_BEFORE, _RANKS_AFTER = 2, 3

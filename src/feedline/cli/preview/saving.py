@@ -10,8 +10,8 @@ from PIL import Image, PngImagePlugin
 
 from feedline.cli import parts
 from feedline.errors import ConfigError
-from feedline.sources.adopt import reader_for
-from feedline.sources.image_files import ImageFileReader
+from feedline.sources.adapters import reader_for
+from feedline.sources.folder.image_files import ImageFileReader
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 _MARK = "feedline preview"

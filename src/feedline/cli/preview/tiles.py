@@ -10,7 +10,7 @@ from PIL import Image
 from feedline.cli import opening, output, parts
 from feedline.cli.preview import pixels
 from feedline.errors import SampleError, WorkerError
-from feedline.loader import Loader
+from feedline.loading.loader import Loader
 
 _SMALLEST_SHARE = 0.005  # of a soft target, that is worth naming
 

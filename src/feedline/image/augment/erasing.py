@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from feedline.keys import Draws, word, words
+from feedline.sampling.keys import Draws, word, words
 
 Noise = Literal["per pixel", "per channel"]
 

@@ -15,8 +15,8 @@ from feedline.image.augment import effects
 from feedline.image.augment.effects import Picture
 from feedline.image.geometry import fixed_size
 from feedline.image.renderer import Renderer
-from feedline.keys import Draws
-from feedline.lazy import cached_property
+from feedline.sampling.keys import Draws
+from feedline.util.lazy import cached_property
 
 Size = tuple[int, int] | None  # height and width; None where they depend on the image
 

@@ -16,8 +16,8 @@ from feedline.image.geometry import fixed_size
 from feedline.image.reference import File, Pixels
 from feedline.image.renderer import Files, Indices, Renderer, blaming, check_fit
 from feedline.image.seek_store import SeekStore
-from feedline.keys import Keys
-from feedline.timing import TRANSFORM, spent_on
+from feedline.sampling.keys import Keys
+from feedline.util.timing import TRANSFORM, spent_on
 
 # Samples take each stage in groups: large enough to spare the GIL, small enough to stay in the processor's cache.
 _GROUP_BYTES = 1 << 20

@@ -9,7 +9,7 @@ from PIL import Image
 from feedline.image.augment.effects import Picture, as_image, as_pixels, size_of
 from feedline.image.extension import native_missing
 from feedline.image.reference import Pixels
-from feedline.keys import words
+from feedline.sampling.keys import words
 
 Colour = tuple[int, int, int]  # a one-channel image takes the first
 Matrix = tuple[float, float, float, float, float, float]  # takes a point of the result to one of the source

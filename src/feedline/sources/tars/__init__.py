@@ -11,10 +11,9 @@ import torch
 
 from feedline.errors import ConfigError, warn
 from feedline.image.decoding import open_rgb
-from feedline.image.recognize import Transform, check_callable
 from feedline.image.renderer import blaming
-from feedline.lazy import cached_property
-from feedline.permutation import Indices
+from feedline.image.translate.recognize import Transform, check_callable
+from feedline.sampling.permutation import Indices
 from feedline.sources.protocol import Reader, Source
 from feedline.sources.tars.fields import Choice, Fields
 from feedline.sources.tars.format import NO_VALUE, PAGE_SAMPLES, values_in
@@ -23,6 +22,7 @@ from feedline.sources.tars.published import PublishedIndex
 from feedline.sources.tars.readers import TarImageReader, TarReader
 from feedline.sources.tars.samples import Samples, value_of
 from feedline.storage import Storage
+from feedline.util.lazy import cached_property
 
 _Path = str | os.PathLike[str]
 

@@ -6,12 +6,12 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from feedline.cache import cache_directory
 from feedline.errors import warn
-from feedline.sources.build_lock import building
 from feedline.sources.tars.format import PAGE_SAMPLES, Summary, is_sound
 from feedline.storage import Object, Storage, StorageError
 from feedline.storage.supply import supplied
+from feedline.util.cache import cache_directory
+from feedline.util.files import building
 
 Page = tuple[int, int]  # a shard, and a page's number within it
 

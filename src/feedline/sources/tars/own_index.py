@@ -9,13 +9,13 @@ from functools import partial
 
 from feedline.errors import warn
 from feedline.image.seek_packs import remove
-from feedline.parallel import as_finished
-from feedline.sources.build_lock import building
 from feedline.sources.protocol import digest
 from feedline.sources.tars.format import Summary, Unreadable, pack_manifest, unpack_manifest
 from feedline.sources.tars.index import Index, index_folder, lock_for, writable
 from feedline.sources.tars.scanning import PointsOf, scan
 from feedline.storage import Object, Storage, StorageError
+from feedline.util.files import building
+from feedline.util.threads import as_finished
 
 Finished = Iterator[tuple[int, Summary]]
 Track = Callable[[Finished], Finished]  # passes the shards on as they are finished, and may show them

@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 from feedline.errors import ConfigError
-from feedline.lazy import cached_property
-from feedline.parallel import as_finished
 from feedline.sources.tars.format import PAGE_SAMPLES, Summary, TooNew, Unreadable, pack_manifest, unpack_manifest
 from feedline.sources.tars.index import Index, Page, index_folder, writable
 from feedline.sources.tars.own_index import Track
 from feedline.sources.tars.scanning import PointsOf, scan
 from feedline.storage import Object, Storage, StorageError, check_path, is_url, shown
+from feedline.util.lazy import cached_property
+from feedline.util.threads import as_finished
 
 _MANIFEST = "tars.manifest"
 _PAGES_A_COPY = 32

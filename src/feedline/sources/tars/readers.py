@@ -11,7 +11,7 @@ from feedline.errors import SampleError
 from feedline.image.decoding import InMemory
 from feedline.image.renderer import Files
 from feedline.image.seek_store import SeekStore
-from feedline.permutation import Indices
+from feedline.sampling.permutation import Indices
 from feedline.sources.encoded import EncodedImageReader
 from feedline.sources.protocol import Field, Layout, Reader, Run
 from feedline.sources.tars.fields import Fields

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from feedline.errors import SampleError
 from feedline.image.decoding import MOST_FILE_BYTES, InMemory
 from feedline.image.renderer import blaming
-from feedline.lazy import cached_property
 from feedline.sources.protocol import digest
 from feedline.sources.tars import names
 from feedline.sources.tars.fields import URL, Choice, decode
@@ -20,6 +19,7 @@ from feedline.sources.tars.format import CHECKED_BYTES, NO_VALUE, PAGE_SAMPLES, 
 from feedline.sources.tars.headers import BLOCK, END, Malformed, padded, read_header
 from feedline.sources.tars.index import Index, seek_namespace
 from feedline.storage import Object, StorageError
+from feedline.util.lazy import cached_property
 
 
 class Place(NamedTuple):

@@ -1,0 +1,1 @@
+"""Recognises torchvision's and timm's transforms, and translates them into recipes."""

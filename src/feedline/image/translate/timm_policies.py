@@ -1,0 +1,160 @@
+"""timm's RandAugment and AutoAugment. An operation is known by its two functions, whatever name it was given."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from PIL import Image
+
+from feedline.image.augment import effects, warp
+from feedline.image.augment.effects import Picture
+from feedline.image.augment.operations import Policy, normal, signed
+from feedline.image.translate import settings, timm_code
+from feedline.image.translate.settings import Unsupported
+from feedline.sampling.keys import Draws
+
+_FULL_MAGNITUDE = 10.0
+
+# From a share of the full magnitude, and the two numbers that some take, to the effect's argument.
+_LEVELS: dict[str, Callable[[float, float, float, Draws], float]] = {
+    "_rotate_level_to_arg": lambda share, _, __, draws: signed(share * 30.0, draws),
+    "_shear_level_to_arg": lambda share, _, __, draws: signed(share * 0.3, draws),
+    "_translate_abs_level_to_arg": lambda share, _, most, draws: signed(share * most, draws),
+    "_translate_rel_level_to_arg": lambda share, _, most, draws: signed(share * most, draws),
+    "_enhance_level_to_arg": lambda share, *_: share * 1.8 + 0.1,
+    "_enhance_increasing_level_to_arg": lambda share, _, __, draws: max(0.1, 1.0 + signed(share * 0.9, draws)),
+    "_minmax_level_to_arg": lambda share, least, most, _: max(least, min(most, least + (most - least) * share)),
+    "_posterize_level_to_arg": lambda share, *_: int(share * 4),
+    "_posterize_increasing_level_to_arg": lambda share, *_: 4 - int(share * 4),
+    "_posterize_original_level_to_arg": lambda share, *_: int(share * 4) + 4,
+    "_solarize_level_to_arg": lambda share, *_: min(256, int(share * 256)),
+    "_solarize_increasing_level_to_arg": lambda share, *_: 256 - min(256, int(share * 256)),
+    "_solarize_add_level_to_arg": lambda share, *_: min(128, int(share * 110)),
+}
+_PLAIN = {"auto_contrast": effects.auto_contrast, "equalize": effects.equalize, "invert": effects.invert}
+_GRADED: dict[str, Callable[[Picture, float], Picture]] = {
+    "posterize": effects.posterize,
+    "solarize": effects.solarize,
+    "solarize_add": effects.solarize_add,
+    "color": effects.saturation,
+    "contrast": effects.contrast,
+    "brightness": effects.brightness,
+    "sharpness": effects.sharpness,
+    "gaussian_blur": effects.blur,
+    "desaturate": lambda picture, amount: effects.saturation(picture, min(1.0, max(0.0, 1.0 - amount))),
+}
+_MATRICES: dict[str, Callable[[float, int, int], warp.Matrix]] = {
+    "shear_x": lambda amount, width, height: (1, amount, 0, 0, 1, 0),
+    "shear_y": lambda amount, width, height: (1, 0, 0, amount, 1, 0),
+    "translate_x_abs": lambda amount, width, height: (1, 0, amount, 0, 1, 0),
+    "translate_y_abs": lambda amount, width, height: (1, 0, 0, 0, 1, amount),
+    "translate_x_rel": lambda amount, width, height: (1, 0, amount * width, 0, 1, 0),
+    "translate_y_rel": lambda amount, width, height: (1, 0, 0, 0, 1, amount * height),
+}
+# Each effect is right for the range of arguments that timm's own pairing gives it.
+_LEVEL_PREFIXES = {
+    **dict.fromkeys(["color", "contrast", "brightness", "sharpness"], "_enhance"),
+    **dict.fromkeys(["gaussian_blur", "gaussian_blur_rand", "desaturate"], "_minmax"),
+    **{name: "_" + name.replace("_x", "").replace("_y", "") for name in _MATRICES},
+    **{name: "_" + name for name in ("rotate", "posterize", "solarize", "solarize_add")},
+}
+
+
+@dataclass(frozen=True)
+class _Move:
+    effect: str
+    level: str | None
+    bounds: tuple[float, float]
+    probability: float
+    magnitude: float
+    deviation: float  # infinite: uniform up to `magnitude`
+    ceiling: float
+    resamplings: tuple[Image.Resampling, ...]
+    fill: warp.Colour
+
+    def apply(self, picture: Picture, draws: Draws) -> Picture:
+        if draws.uniform() >= self.probability:
+            return picture
+        if self.level is None:
+            return _PLAIN[self.effect](picture)
+        amount = _LEVELS[self.level](self._magnitude(draws) / _FULL_MAGNITUDE, *self.bounds, draws)
+        if self.effect in _GRADED:
+            return _GRADED[self.effect](picture, amount)
+        if self.effect == "gaussian_blur_rand":
+            return effects.blur(picture, draws.uniform(0.1, 2.0 * amount))
+        resampling = self.resamplings[draws.below(len(self.resamplings))]
+        if self.effect == "rotate":
+            return warp.rotate(picture, amount, resampling, self.fill)
+        return warp.affine(picture, _MATRICES[self.effect](amount, *effects.size_of(picture)), resampling, self.fill)
+
+    def _magnitude(self, draws: Draws) -> float:
+        magnitude = self.magnitude
+        if self.deviation == math.inf:
+            magnitude = draws.uniform(0, magnitude)
+        elif self.deviation > 0:
+            magnitude += self.deviation * normal(draws)
+        return max(0.0, min(magnitude, self.ceiling))
+
+
+def rand_augment(transform: Any, channels: int, stream: int) -> Policy:
+    options = tuple((_move(each, channels),) for each in transform.ops)
+    count, weights = settings.whole("num_layers", transform.num_layers, 0), None
+    if transform.choice_weights is not None:
+        weights = settings.weights("choice_weights", transform.choice_weights, len(options))
+        if count > sum(weight > 0 for weight in weights) or not math.isclose(sum(weights), 1, abs_tol=1e-6):
+            raise settings.odd("choice_weights", weights, f"{count} or more positive weights that sum to 1")
+    if not options:
+        raise settings.odd("ops", transform.ops, "at least one operation")
+    return Policy(options, count, weights, stream)
+
+
+def auto_augment(transform: Any, channels: int, stream: int) -> Policy:
+    if not transform.policy:
+        raise settings.odd("policy", transform.policy, "at least one sub-policy")
+    return Policy(tuple(tuple(_move(each, channels) for each in moves) for moves in transform.policy), 1, None, stream)
+
+
+def _move(operation: Any, channels: int) -> _Move:
+    if timm_code.class_name(operation) != "AugmentOp":
+        raise Unsupported(f"holds a {type(operation).__name__}; use timm's AugmentOp to run natively")
+    effect = timm_code.function_name(operation.aug_fn)
+    level, bounds = _level(operation.level_fn, operation.hparams)
+    if not (effect in _PLAIN if level is None else level.startswith(_LEVEL_PREFIXES[effect])) or (
+        effect == "solarize_add" and level != "_solarize_add_level_to_arg"
+    ):
+        raise Unsupported(f"pairs {effect} with {level}; keep timm's own pairs to run natively")
+    if operation.kwargs.keys() != {"fillcolor", "resample"}:
+        raise settings.odd("kwargs", operation.kwargs, "fillcolor and resample alone")
+    resample, fill = operation.kwargs["resample"], operation.kwargs["fillcolor"]
+    resamplings = tuple(map(settings.resampling, resample if isinstance(resample, list | tuple) else [resample]))
+    if not resamplings or (channels == 3 and not (isinstance(fill, tuple) and len(fill) == 3)):
+        # Pillow reads a single number as packed RGB.
+        raise settings.odd("kwargs", operation.kwargs, "an interpolation, and a fill with a number for each channel,")
+    return _Move(
+        effect,
+        level,
+        bounds,
+        settings.probability(operation.prob),
+        settings.number("magnitude", operation.magnitude),
+        math.inf if operation.magnitude_std == math.inf else settings.number("magnitude_std", operation.magnitude_std),
+        settings.number("magnitude_max", operation.magnitude_max or _FULL_MAGNITUDE),
+        resamplings,
+        settings.colour(fill, channels),
+    )
+
+
+def _level(function: Any, hparams: Any) -> tuple[str | None, tuple[float, float]]:
+    if function is None:
+        return None, (0.0, 0.0)
+    bounds = {"min_val": 0.0, "max_val": 1.0}
+    if type(function) is partial and not function.args and function.keywords.keys() <= bounds.keys():
+        function, bounds = function.func, bounds | function.keywords
+    name = timm_code.function_name(function)
+    if name == "_translate_abs_level_to_arg":
+        bounds["max_val"] = hparams["translate_const"]
+    elif name == "_translate_rel_level_to_arg":
+        bounds["max_val"] = hparams.get("translate_pct", 0.45)
+    least, most = (settings.number("a bound", value) for value in bounds.values())
+    return name, (least, most)

@@ -1,0 +1,1 @@
+"""`Loader`: its arguments, its iterator and its position."""

@@ -1,0 +1,84 @@
+"""Puts a loader's set-up into words: on request, and as warnings where it is probably not what was meant."""
+
+from collections.abc import Iterator
+
+from feedline.image.translate.recognize import name_of
+from feedline.loading.cursor import Place
+from feedline.loading.iteration import Setup
+from feedline.runtime.engine import Inline
+from feedline.runtime.feed import engine_for
+from feedline.runtime.threads import Threads
+from feedline.sampling.blocks import Blocks
+
+_TAILS = {
+    "exact": "every sample once",
+    "even": "samples that do not divide over the ranks dropped",
+    "drop": "a partial last batch dropped",
+    "repeat": "the last batch evened out with repeats",
+    "mask": "the last batch filled up and masked",
+}
+_COLLATE_REMEDY = "collate_fn needs the samples one by one; use batch_transform= for work on a whole batch"
+
+
+def describe(setup: Setup) -> str:
+    plan, work = setup.plan, setup.work
+    lines = [
+        f"Source: {type(work.reader.origin).__name__}, {plan.order.size:,} samples.",
+        f"Order: {plan.order.describe()}, seed {plan.order.seed}; {_TAILS[plan.tail]}.",
+        f"Steps: {plan.count():,} an epoch, of {plan.batch_size} samples on data-parallel rank {plan.rank} of "
+        f"{plan.ranks} (global batch {plan.global_batch_size}).",
+        *work.reader.explain(),
+    ]
+    if work.collate_fn is not None:
+        lines.append(f"Not native: collate_fn {name_of(work.collate_fn)}.")
+        if work.reader.layout is not None:
+            lines.append(f"Why: {_COLLATE_REMEDY}.")
+    if work.mixer is not None:
+        lines.append("Native: Mixup." if work.is_native else "Not native: Mixup, on the caller's thread.")
+    if setup.batch_transform is not None:
+        lines.append(f"Not native: batch_transform {name_of(setup.batch_transform)}, on the caller's thread.")
+    engine = engine_for(work)
+    if not work.reads:
+        lines.append("Runs on: nothing, since this is a middle stage of the pipeline.")
+    elif engine is Inline:
+        lines.append("Runs on: the caller's thread.")
+    elif engine is Threads:
+        lines.append(f"Runs on: {work.workers} thread(s), writing straight into the batch.")
+    else:
+        why = ", since Pillow holds the GIL for most of a small file's time" if work.is_better_forked else ""
+        lines.append(f"Runs on: {work.workers} worker process(es){why}.")
+    if setup.delivery.gpu is not None and work.reads:
+        form = "" if setup.delivery.pixel_table is None else " as uint8, and normalised there"
+        lines.append(f"Delivery: copied to {setup.delivery.gpu} on a side stream{form}.")
+    if work.worker_init_fn is not None and engine in (Inline, Threads):
+        lines.append("worker_init_fn is not called, since there is no worker process.")
+    return "\n".join(lines)
+
+
+def warnings_for(setup: Setup, start: Place, restarts: int) -> Iterator[tuple[str, str]]:
+    """A topic and a message for each; a loader gives one warning a topic."""
+    plan, work = setup.plan, setup.work
+    if work.reader.warning is not None:
+        yield "native", f"{work.reader.warning} See loader.explain()."
+    elif work.reader.layout is not None and work.collate_fn is not None:
+        yield "native", f"Batches are made by Python code, which is slower: {_COLLATE_REMEDY}."
+    if work.timeout and work.workers == 0:
+        yield "timeout", f"timeout={work.timeout:g} has no effect with num_workers=0; use at least one worker."
+    if isinstance(blocks := plan.order.picker, Blocks) and blocks.lanes % plan.ranks:
+        yield (
+            "lanes",
+            f"lanes={blocks.lanes} does not divide over {plan.ranks} data-parallel ranks, so the order is right but "
+            f"reads are scattered; use lanes={-(-blocks.lanes // plan.ranks) * plan.ranks}, which gives another order.",
+        )
+    if plan.forces_filler(start.position):
+        yield (
+            "filler",
+            f"The epoch's last samples are fewer than the {plan.ranks} ranks, so some samples are repeated to give "
+            'every rank a batch. To count each exactly once, use pad="mask".',
+        )
+    if restarts >= 2 and plan.order.kind != "sequential":
+        yield (
+            "restart",
+            f"Epoch {start.epoch} was left unfinished and started again {restarts} times, each time with the same "
+            "batches. For a new order, call loader.set_epoch(epoch) before each pass.",
+        )

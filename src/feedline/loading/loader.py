@@ -1,0 +1,274 @@
+"""The loader: what replaces `DataLoader` and `DistributedSampler`."""
+
+import dataclasses
+import multiprocessing
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.context import BaseContext
+from typing import Any, Generic, Literal, TypeVar
+
+import torch
+from torch.utils.data import default_collate
+
+from feedline.errors import ConfigError, warn, whole_number
+from feedline.image.mixup import Mixup
+from feedline.loading import check_ranks as agreement
+from feedline.loading import lightning_internals as resumed_trainer
+from feedline.loading import options
+from feedline.loading.cursor import Cursor, Place
+from feedline.loading.explain import describe, warnings_for
+from feedline.loading.extent import extent_of
+from feedline.loading.iteration import Iteration, Setup
+from feedline.loading.samplers import Sampling
+from feedline.loading.sharding import Sharding
+from feedline.loading.stats import Tally
+from feedline.loading.views import BatchSamplerView, SamplerView
+from feedline.ranks.resources import fair_share
+from feedline.ranks.topology import Topology
+from feedline.runtime.delivery import Delivery, parse_device, parse_dtype
+from feedline.runtime.feed import Feed
+from feedline.runtime.stages import part_for
+from feedline.runtime.work import Work
+from feedline.sampling.plan import Plan
+from feedline.sources.adapters import check_dataset, reader_for
+from feedline.sources.opaque import scaling_method
+
+_Sample = TypeVar("_Sample")
+
+
+# Not a DataLoader: trainers that saw one would shard it a second time.
+class Loader(Generic[_Sample]):
+    """Batches of a map-style dataset, each a pure function of the dataset, `seed`, the epoch and the position in it.
+
+    Arguments that `DataLoader` has keep their meaning. The data is always divided over the data-parallel ranks, which
+    are found at first use unless `topology` gives them. docs/reference.md describes every argument.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        shuffle: bool | Literal["blocks"] | None = None,
+        *,
+        global_batch_size: int | None = None,
+        seed: int = 0,
+        repeats: float = 1,
+        lanes: int = 64,
+        generator: torch.Generator | None = None,
+        sampler: Any = None,
+        batch_sampler: None = None,
+        drop_last: bool = False,
+        pad: Literal["repeat", "mask"] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        batch_transform: Callable[..., Any] | None = None,
+        dtype: torch.dtype | str | None = None,
+        device: torch.device | str | int | None = None,
+        pin_memory: bool = False,
+        pin_memory_device: str = "",
+        channels_last: bool = False,
+        num_workers: int | None = None,
+        prefetch_factor: int | None = None,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        persistent_workers: bool = False,
+        multiprocessing_context: BaseContext | str | None = None,
+        in_order: bool = True,
+        topology: Topology | None = None,
+        split_stages: bool = False,
+        on_error: Literal["raise", "replace"] = "raise",
+        max_errors: int | None = None,
+    ) -> None:
+        check_dataset(dataset)
+        if batch_sampler is not None:
+            raise ConfigError(
+                f"batch_sampler={type(batch_sampler).__name__} cannot be used: Feedline cuts the batches itself, so "
+                "that they are the same on any number of ranks. Pass batch_size=, shuffle= and drop_last= instead."
+            )
+        options.check_callable("collate_fn", collate_fn)
+        options.check_callable("batch_transform", batch_transform)
+        options.check_callable("worker_init_fn", worker_init_fn)
+        self._dataset, self._generator = dataset, generator
+        self._sampling = Sampling(shuffle, seed, repeats, lanes, generator, sampler)
+        self._sharding = Sharding(batch_size, global_batch_size, drop_last, pad, topology, self._sampling.distributed)
+        # As on a DataLoader, these may be changed between epochs.
+        self.collate_fn = default_collate if collate_fn is None else collate_fn
+        self.batch_transform = batch_transform
+        self.pin_memory = pin_memory
+        self.timeout = options.check_timeout(timeout)
+        self.worker_init_fn = worker_init_fn
+        self.prefetch_factor = 2 if prefetch_factor is None else whole_number("prefetch_factor", prefetch_factor, 1)
+        self.persistent_workers = persistent_workers
+        self.multiprocessing_context = options.check_context(multiprocessing_context)
+        self._num_workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
+        self._dtype, self._device, self._channels_last = parse_dtype(dtype), parse_device(device), bool(channels_last)
+        self._tally = Tally(on_error, max_errors)
+        self._split_stages = split_stages
+        self._cursor = Cursor(self._sampling.requested_epoch() or 0)
+        self._warned: set[str] = set()
+        self._forget_runtime()
+        if set_seed := scaling_method(dataset, "set_seed"):
+            set_seed(self._sampling.seed, self._sampling.shuffled)
+        self._extent = extent_of(dataset, self._sampling, self._sharding)
+
+    @property
+    def dataset(self) -> Any:
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        """The batch size of one data-parallel rank."""
+        return self._sharding.batch_size()
+
+    @property
+    def drop_last(self) -> bool:
+        return self._sharding.tail == "drop"
+
+    @property
+    def num_workers(self) -> int:
+        return fair_share() if self._num_workers is None else self._num_workers
+
+    @num_workers.setter
+    def num_workers(self, count: int) -> None:
+        self._num_workers = whole_number("num_workers", count, 0)
+
+    @property
+    def sampler(self) -> Any:
+        """The `DistributedSampler` that was passed; else an object with `set_epoch`, `len` and this rank's indices."""
+        return SamplerView(self) if self._sampling.distributed is None else self._sampling.distributed
+
+    @property
+    def batch_sampler(self) -> BatchSamplerView:
+        return BatchSamplerView(self)
+
+    @property
+    def generator(self) -> torch.Generator | None:
+        return self._generator
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the last batch handed over, or the one that was set or loaded since."""
+        return self._synced_cursor().place.epoch
+
+    @property
+    def finished(self) -> bool:
+        """Whether a stream has ended and an epoch has covered its end. It turns true at the same step on all ranks."""
+        return self._extent.is_used_up(self._synced_cursor())
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch, also after a resume. For a stream, of the running epoch or else the next."""
+        return self._plan().count()
+
+    def __iter__(self) -> Iterator[Any]:
+        iteration = Iteration(self)
+        self._iterations.add(iteration)
+        return iteration
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start `epoch` from its beginning, or from a position just loaded for it. Without it, epochs count up."""
+        self._synced_cursor().set_epoch(whole_number("epoch", epoch, 0))
+
+    def skip(self, steps: int) -> None:
+        """Go on as if `steps` more batches had been handed over, without reading them; into later epochs if need be."""
+        if whole_number("steps", steps, 0):
+            self._extent.skip(self._synced_cursor(), int(steps))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch handed over: plain, small, and equal on all ranks."""
+        return self._extent.save(self._synced_cursor())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved place, at any batch size and on any number of ranks."""
+        self._extent.load(state_dict, self._synced_cursor())
+
+    def check_ranks(self) -> None:
+        """Raise on every rank, naming those that differ, unless all see the same data. Every rank must call it."""
+        agreement.check_ranks(lambda: (self._setup(may_send_pixels=False), self.state_dict()))
+
+    def explain(self) -> str:
+        """What runs natively, what does not, and why."""
+        return describe(self._setup())
+
+    def stats(self) -> dict[str, Any]:
+        """Totals for the batches that this rank has been handed: counts, and where their time went."""
+        return self._tally.stats()
+
+    def close(self) -> None:
+        """Stop all workers and let go of their memory. Iterating again starts new ones."""
+        for iteration in list(self._iterations):
+            iteration.close()
+        while self._spare:
+            self._spare.pop().close()
+        self._extent.close()
+
+    def __enter__(self) -> "Loader[_Sample]":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_spare", "_iterations")}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._forget_runtime()
+
+    def _forget_runtime(self) -> None:
+        self._spare: list[Feed] = []
+        self._iterations: weakref.WeakSet[Iteration] = weakref.WeakSet()
+
+    def _plan(self) -> Plan:
+        return self._extent.plan(self._synced_cursor().upcoming_epoch)
+
+    def _synced_cursor(self) -> Cursor:
+        if (epoch := self._sampling.requested_epoch()) is not None:
+            self._cursor.set_epoch(epoch)
+        return self._cursor
+
+    def _setup(self, may_send_pixels: bool = True) -> Setup:
+        plan = self._plan()
+        delivery = Delivery.here(self._dtype, self._channels_last, self._device, self.pin_memory)
+        mixer = self.batch_transform._mixer(plan.order.seed) if type(self.batch_transform) is Mixup else None
+        # A batch transform must see what it would have seen from a DataLoader, so conversions wait until after it.
+        is_final = self.batch_transform is None
+        part = part_for(self._sharding.topology(), self._split_stages)
+        has_collate = self.collate_fn is not None and self.collate_fn is not default_collate
+        dataset = self._extent.dataset(self._cursor.upcoming_epoch)
+        work = Work(
+            reader=reader_for(dataset, self._dtype if is_final else None),
+            reads=part != "nothing",
+            collate_fn=self.collate_fn if has_collate else scaling_method(self._dataset, "collate"),
+            stand_ins=plan.order if self._tally.replaces else None,
+            batch_size=plan.batch_size,
+            channels_last=self._channels_last and (is_final or mixer is not None),
+            mixer=mixer,
+            pinned_for=delivery.pinned_for,
+            workers=self.num_workers,
+            prefetch_factor=self.prefetch_factor,
+            timeout=self.timeout,
+            worker_init_fn=self.worker_init_fn,
+            persistent_workers=self.persistent_workers,
+            context=options.check_context(self.multiprocessing_context),
+        )
+        if self._num_workers is None and not work.is_native and multiprocessing.current_process().daemon:
+            work = dataclasses.replace(work, workers=0)  # such a process may have no children
+        sends_inputs = may_send_pixels and delivery.gpu is not None and part in ("all", "inputs")
+        if sends_inputs and is_final and work.is_native and work.reader.pixel_table is not None:
+            delivery = dataclasses.replace(delivery, pixel_table=work.reader.pixel_table)
+            work = dataclasses.replace(work, reader=reader_for(dataset, torch.uint8))
+        return Setup(plan, work, None if mixer else self.batch_transform, part, delivery, self._tally)
+
+    def _follow_trainer(self, plan: Plan) -> None:
+        resumed_trainer.follow(self, self._cursor, plan)
+
+    def _begin(self) -> tuple[Setup, Place]:
+        setup = self._setup()
+        self._extent.begin(setup.plan.order, setup.work.reader)
+        setup.work.reader.begin_epoch()
+        self._follow_trainer(setup.plan)
+        start = self._synced_cursor().begin()
+        for topic, message in warnings_for(setup, start, self._cursor.restarts):
+            if topic not in self._warned:
+                self._warned.add(topic)
+                warn(message)
+        return setup, start

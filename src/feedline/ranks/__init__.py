@@ -1,0 +1,1 @@
+"""How a job's ranks are laid out, and what each may use of its machine."""

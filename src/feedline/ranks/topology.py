@@ -1,0 +1,116 @@
+"""How a job's ranks are laid out, and which share of the data this one reads."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as dist
+
+from feedline.errors import ConfigError, whole_number
+from feedline.ranks.mesh import read_mesh
+
+_MODEL_SIZES = ("tensor_parallel", "pipeline_parallel", "context_parallel")
+
+
+@dataclass(frozen=True)
+class Topology:
+    """This process's rank among `world_size`. It needs no process group; `Topology()` is a job of one rank.
+
+    Ranks count through tensor fastest, then context, then data, then pipeline. Those that differ only in tensor,
+    context or pipeline rank read the same batches.
+    """
+
+    rank: int = 0
+    world_size: int = 1
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    context_parallel: int = 1
+    _ranks: Sequence[int] = field(default=(), init=False, repr=False)  # in that order; a mesh may have its own
+
+    def __post_init__(self) -> None:
+        for name in ("rank", "world_size", *_MODEL_SIZES):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), 0 if name == "rank" else 1))
+        object.__setattr__(self, "_ranks", range(self.world_size))
+        if self.rank >= self.world_size:
+            raise ConfigError(
+                f"rank={self.rank} does not exist with world_size={self.world_size}; use 0 to {self.world_size - 1}."
+            )
+        if self.world_size % self._replica_size:
+            sizes = " x ".join(f"{name}={getattr(self, name)}" for name in _MODEL_SIZES)
+            raise ConfigError(
+                f"world_size={self.world_size} does not divide into replicas of {sizes} = {self._replica_size} ranks; "
+                f"use a multiple of {self._replica_size}, or other sizes."
+            )
+
+    @classmethod
+    def from_mesh(cls, mesh: Any) -> "Topology":
+        """The layout of a `DeviceMesh` whose axes have the usual names, in any order."""
+        sizes, ranks = read_mesh(mesh)
+        rank = mesh.get_rank()
+        if rank not in ranks:
+            raise ConfigError(f"Rank {rank} is not in the mesh, which holds {sorted(ranks)}; pass this rank's mesh.")
+        if sizes["data"] == 1 and in_process_group() and len(ranks) < dist.get_world_size():
+            raise ConfigError(
+                f"The mesh holds {len(ranks)} of the job's {dist.get_world_size()} ranks and no data axis, so every "
+                "replica would read the same samples; pass the whole mesh."
+            )
+        topology = cls(0, len(ranks), sizes["tensor"], sizes["pipeline"], sizes["context"])
+        object.__setattr__(topology, "rank", rank)
+        if ranks != tuple(topology._ranks):
+            object.__setattr__(topology, "_ranks", ranks)
+        return topology
+
+    @property
+    def data_parallel(self) -> int:
+        """Into how many shares the data is divided."""
+        return self.world_size // self._replica_size
+
+    @property
+    def data_rank(self) -> int:
+        """Which share this rank reads."""
+        return self._place // (self.tensor_parallel * self.context_parallel) % self.data_parallel
+
+    @property
+    def tensor_rank(self) -> int:
+        return self._place % self.tensor_parallel
+
+    @property
+    def context_rank(self) -> int:
+        return self._place // self.tensor_parallel % self.context_parallel
+
+    @property
+    def pipeline_rank(self) -> int:
+        return self._place // (self.world_size // self.pipeline_parallel)
+
+    @property
+    def _replica_size(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel * self.context_parallel
+
+    @property
+    def _place(self) -> int:
+        return self._ranks.index(self.rank)
+
+    def _tensor_group(self) -> tuple[int, ...]:
+        first = self._place - self.tensor_rank
+        return tuple(self._ranks[first : first + self.tensor_parallel])
+
+
+def in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def detect() -> tuple[Topology, str] | None:
+    """The layout that the launcher set up, and where it was found; None if nothing tells."""
+    if in_process_group():
+        return Topology(dist.get_rank(), dist.get_world_size()), "the process group"
+    rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if not rank or not world_size:
+        return None
+    try:
+        return Topology(int(rank), int(world_size)), "RANK and WORLD_SIZE"
+    except ValueError:
+        raise ConfigError(
+            f"The environment has RANK={rank!r} and WORLD_SIZE={world_size!r}, but they must be whole numbers with "
+            "0 <= RANK < WORLD_SIZE; correct them, or pass topology=."
+        ) from None

@@ -1,0 +1,1 @@
+"""Worker processes, in which the user's own code runs."""

@@ -1,0 +1,215 @@
+"""Runs the user's code in worker processes, a batch each in turn."""
+
+import contextlib
+import io
+import itertools
+import multiprocessing
+import pickle
+import shutil
+import signal
+import threading
+import time
+from multiprocessing.reduction import ForkingPickler
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from feedline.errors import ConfigError, WorkerError
+from feedline.runtime.buffers import Buffers
+from feedline.runtime.engine import Pending
+from feedline.runtime.failures import Failure
+from feedline.runtime.made import Coming, Made
+from feedline.runtime.processes.channel import Channel
+from feedline.runtime.processes.handles import read_offsets
+from feedline.runtime.processes.worker import GRACE_SECONDS, Assignment, serve
+from feedline.runtime.samplewise import BETWEEN_SAMPLES, name_batch
+from feedline.runtime.work import Work
+from feedline.sampling.plan import Step
+from feedline.storage.supply import Supply
+
+_SMALLEST_SHARED = 1 << 20
+
+
+class Processes:
+    reads_across_epochs = False
+
+    def __init__(self, work: Work) -> None:
+        self.depth = work.prefetch_factor * work.workers
+        self.outlives_epoch = work.persistent_workers
+        context: Any = work.context or multiprocessing.get_context()
+        if multiprocessing.current_process().daemon:
+            raise ConfigError("A daemonic process may not start workers of its own; use num_workers=0 here.")
+        progress = context.RawArray("q", [BETWEEN_SAMPLES] * work.workers)
+        assignment = Assignment(work.reader.origin, work.collate_fn, work.worker_init_fn, work.stand_ins, progress)
+        offsets = read_offsets(assignment.dataset) if context.get_start_method() == "fork" else {}
+        buffers = Buffers(work.pinned_for)
+        self._workers: list[_Link] = []
+        try:
+            for number in range(work.workers):
+                self._workers.append(_Link(work, context, assignment, number, offsets))
+            # Only now, so that the workers boot side by side and none is forked beside these threads.
+            for worker in self._workers:
+                worker.connect(buffers)
+        except BaseException:
+            self.close()
+            raise
+        self._turns = itertools.cycle(self._workers)
+
+    def submit(self, step: Step, supply: Supply | None) -> Coming:
+        return next(self._turns).request(step, supply)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.channel.hang_up()
+        deadline = time.monotonic() + 2 * GRACE_SECONDS
+        for worker in self._workers:
+            worker.end(deadline)
+
+
+class _Link:
+    """The loader's side of one worker. Threads send and receive, so that only the wait for a batch ever blocks."""
+
+    def __init__(self, work: Work, context: Any, assignment: Assignment, number: int, offsets: dict[int, int]) -> None:
+        self._work, self._number, self._progress = work, number, assignment.progress
+        self._expected: SimpleQueue[tuple[Step, Pending] | None] = SimpleQueue()
+        self._outbox: SimpleQueue[bytes | Supply | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._parcel = _Parcel(assignment, context.get_start_method())
+        self.channel, theirs = Channel.open()
+        inherited = assignment if context.get_start_method() == "fork" else self._parcel
+        arguments = theirs, inherited, number, work.workers, offsets
+        self._process = context.Process(target=serve, args=arguments, name=f"feedline-{number}", daemon=True)
+        with theirs:
+            try:
+                self._process.start()
+            except BaseException:
+                self.channel.close()
+                raise
+
+    def connect(self, buffers: Buffers) -> None:
+        if self._parcel.contents:
+            self._outbox.put(self._parcel.contents)
+            self._parcel.contents = b""
+        for job in self._send, lambda: self._receive(buffers):
+            self._threads.append(threading.Thread(target=job, name=self._process.name, daemon=True))
+            self._threads[-1].start()
+
+    def request(self, step: Step, supply: Supply | None) -> Coming:
+        pending = Pending()
+        self._expected.put((step, pending))
+        self._outbox.put(pickle.dumps((step, supply is not None), pickle.HIGHEST_PROTOCOL))
+        if supply is not None:
+            self._outbox.put(supply)
+        return Coming(lambda: pending.wait(self._work.timeout, lambda: self._busy_with(step, supply)), pending.peek)
+
+    def end(self, deadline: float) -> None:
+        self._expected.put(None)
+        self._outbox.put(None)
+        for thread in self._threads:
+            if thread.is_alive() and thread is not threading.current_thread():  # any thread may collect garbage
+                thread.join(2 * GRACE_SECONDS)
+        self._process.join(max(0.0, deadline - time.monotonic()))
+        if self._process.is_alive():
+            self._process.kill()
+            self._process.join(2 * GRACE_SECONDS)
+        self.channel.close()
+        with contextlib.suppress(ValueError):  # stuck in the kernel, and will go when it can
+            self._process.close()
+
+    def _send(self) -> None:
+        with contextlib.suppress(OSError):  # the receiver reports a dead worker, at that worker's batch
+            while (data := self._outbox.get()) is not None:
+                if isinstance(data, Supply):
+                    self._send_supply(data)
+                else:
+                    self.channel.send_bytes(data)
+                del data  # or an idle thread would hold on to what was fetched
+
+    def _send_supply(self, supply: Supply) -> None:
+        parcel, pieces = supply.pack()
+        self.channel.send_bytes(pickle.dumps(parcel, pickle.HIGHEST_PROTOCOL))
+        self.channel.send_pieces(pieces)
+
+    def _receive(self, buffers: Buffers) -> None:
+        while (expected := self._expected.get()) is not None:
+            step, pending = expected
+            pending.settle(*self._answer(step, buffers))
+            del expected, pending  # or an idle thread would hold on to a batch
+
+    def _answer(self, step: Step, buffers: Buffers) -> tuple[Made | None, BaseException | None]:
+        try:
+            self.channel.wait_unless_gone(self._process.is_alive)
+            answer = self.channel.receive(buffers)
+        except (EOFError, OSError):
+            return None, self._death(step)
+        except BaseException as error:
+            return None, error
+        return (None, answer.error()) if isinstance(answer, Failure) else (answer, None)
+
+    def _death(self, step: Step) -> WorkerError:
+        code = None
+        if not self.channel.is_hung_up:
+            self._process.join(GRACE_SECONDS)
+            code = self._process.exitcode
+        if code is not None and code < 0:
+            how = f"was killed by {signal.Signals(-code).name}"
+        else:
+            how = "stopped" if code is None else f"exited with status {code}"
+        remedy = (
+            "that is often the system running out of memory: use fewer workers or a lower prefetch_factor"
+            if code == -signal.SIGKILL
+            else "see what it printed, or use num_workers=0 to debug it"
+        )
+        return WorkerError(f"Worker {self._number} {how} while working on {self._busy_with(step)}; {remedy}.")
+
+    def _busy_with(self, step: Step, supply: Supply | None = None) -> str:
+        stalled = None if supply is None else supply.stalled_sample()
+        index = self._progress[self._number] if stalled is None else stalled
+        return name_batch(step) if index == BETWEEN_SAMPLES else self._work.reader.name(index)
+
+
+class _Parcel:
+    """Pickles the assignment while a process starts, as locks and shared values require, but keeps the result.
+
+    multiprocessing would write it to a pipe, and wait for ever if the new process died before reading it.
+    """
+
+    def __init__(self, assignment: Assignment, start_method: str) -> None:
+        self._assignment, self._start_method = assignment, start_method
+        self.contents = b""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        stream = io.BytesIO()
+        try:
+            _FrugalPickler(stream, pickle.HIGHEST_PROTOCOL).dump(self._assignment)
+        except Exception as error:
+            raise ConfigError(
+                f"Workers started by {self._start_method!r} need the dataset, collate_fn and worker_init_fn pickled, "
+                f"which failed: {error}. Define functions and classes at a module's top level and open files on first "
+                'use, or pass multiprocessing_context="fork" or num_workers=0.'
+            ) from error
+        self.contents = stream.getvalue()
+        return type(None), ()
+
+
+class _FrugalPickler(ForkingPickler):
+    """torch moves every tensor to /dev/shm, with a descriptor each. This does so only for large ones that fit."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided:
+            storage = value.untyped_storage()
+        elif isinstance(value, torch.TypedStorage):
+            storage = value._untyped_storage
+        else:
+            return NotImplemented
+        if storage.is_shared() or _SMALLEST_SHARED <= storage.nbytes() < _free_shared_memory() // 2:
+            return NotImplemented
+        return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _free_shared_memory() -> int:
+    try:
+        return shutil.disk_usage("/dev/shm").free
+    except OSError:
+        return 1 << 62  # no such folder, and no such limit

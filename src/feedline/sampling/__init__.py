@@ -1,0 +1,1 @@
+"""Which sample stands at each position of an epoch, and which of them a rank reads at each step."""

@@ -1,0 +1,63 @@
+"""Which sample stands at each position of an epoch, computed on demand.
+
+Like `keys`, this arithmetic is the meaning of every checkpoint and must never change.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+
+from feedline.sampling.keys import Keys, derive, words
+from feedline.sampling.permutation import Indices, permute
+
+__all__ = ["Indices", "Kind", "Order", "Picker"]
+
+Kind = Literal["sequential", "shuffled", "with replacement", "blocks"]
+
+
+class Picker(Protocol):
+    """An endless sequence of indices, in which each epoch takes the next `length` draws."""
+
+    def pick(self, draws: Indices, seed: int) -> Indices: ...
+
+    def describe(self) -> str:
+        """Short, and saved in states."""
+
+
+@dataclass(frozen=True)
+class Order:
+    size: int  # samples to choose from
+    length: int  # positions in an epoch
+    kind: Kind
+    seed: int
+    repeats: float = 1  # each sample stands at this many positions in a row
+    picker: Picker | None = None  # for the orders that are more than `kind` says
+
+    def indices(self, epoch: int, positions: Indices) -> Indices:
+        if self.repeats != 1:
+            positions = np.floor(positions / self.repeats).astype(np.int64)
+        if self.picker is not None:
+            return self.picker.pick(epoch * self.length + positions, self.seed)
+        if self.kind == "sequential":
+            return positions
+        if self.kind == "with replacement":
+            return (words(derive(self.seed, "draw", epoch), positions) % np.uint64(self.size)).astype(np.int64)
+        # An epoch longer than the source goes round it again, in a new order each lap.
+        laps, places = np.divmod(positions, self.size)
+        indices = np.empty_like(positions)
+        for lap in np.unique(laps).tolist() if self.length > self.size else [0]:
+            chosen = laps == lap
+            indices[chosen] = permute(places[chosen], self.size, derive(self.seed, "shuffle", epoch, lap))
+        return indices
+
+    def describe(self) -> str:
+        """Saved in states, so a released wording must not change."""
+        kind = self.kind if self.length == self.size else f"{self.kind} from {self.size}"
+        if self.picker is not None:
+            kind = self.picker.describe()
+        return kind if self.repeats == 1 else f"{kind}, repeats={self.repeats:.15g}"
+
+    def keys(self, epoch: int, positions: Indices) -> Keys:
+        """The key from which everything random about each position's sample is drawn."""
+        return words(derive(self.seed, "sample", epoch), positions)

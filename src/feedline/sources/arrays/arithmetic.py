@@ -1,0 +1,74 @@
+"""torchvision's conversions and Normalize, on a block of samples in NumPy, with the same result to the bit."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from feedline.image.translate.recognize import is_altered
+from feedline.sources.protocol import Field
+
+Operation = Callable[[NDArray[Any]], NDArray[Any]]  # may overwrite the block that it is given
+
+_FLOATS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
+_CASTS = (v2.ToDtype, v1.ConvertImageDtype, v2.ConvertImageDtype)
+_TO_CHANNELS_FIRST = (v1.ToTensor, v2.ToTensor, v2.ToImage)
+
+
+class Arithmetic(NamedTuple):
+    operations: tuple[Operation, ...]
+    result: Field
+
+
+def translate(transforms: Sequence[Any], sample: Any) -> Arithmetic | None:
+    """What does to a block what `transforms` do to samples like this one, or None if there is no such thing."""
+    operations = []
+    for transform in transforms:
+        known = (*_CASTS, *_TO_CHANNELS_FIRST, v1.Normalize, v2.Normalize, v2.ToPureTensor)
+        if type(transform) not in known or is_altered(transform):
+            return None
+        try:
+            result = transform(sample)  # so torchvision checks the arguments, and settles shape and dtype
+        except Exception:
+            return None  # the same error is then raised with the sample that meets it
+        if not isinstance(result, torch.Tensor) or (operation := _operation(transform, sample, result)) is None:
+            return None
+        operations.append(operation)
+        sample = result
+    return Arithmetic(tuple(operations), Field(tuple(sample.shape), sample.dtype))
+
+
+def _operation(transform: Any, sample: Any, result: torch.Tensor) -> Operation | None:
+    if isinstance(sample, np.ndarray):
+        if type(transform) not in _TO_CHANNELS_FIRST or sample.dtype.kind != "f" or sample.ndim not in (2, 3):
+            return None
+        return lambda block: block[:, np.newaxis] if block.ndim == 3 else block.transpose(0, 3, 1, 2)
+    if result.dtype not in _FLOATS or result.shape != sample.shape:
+        return None
+    kind = _FLOATS[result.dtype]
+    if type(transform) in (v1.Normalize, v2.Normalize):
+        mean, std = (torch.as_tensor(each, dtype=result.dtype).detach() for each in (transform.mean, transform.std))
+        return _normalize(*(each.cpu().numpy().copy() for each in (mean, std)))
+    if sample.dtype == torch.uint8:
+        ramp = torch.arange(256, dtype=torch.uint8, device="cpu").view(1, 1, 256).as_subclass(type(sample))
+        table = transform(ramp).as_subclass(torch.Tensor).flatten().numpy()
+        return lambda block: table.take(block)
+    # torch rounds float64 to float16 in two steps, and NumPy in one.
+    if sample.dtype in _FLOATS and (sample.dtype, result.dtype) != (torch.float64, torch.float16):
+        return lambda block: block.astype(kind, copy=False)
+    return None
+
+
+def _normalize(mean: NDArray[Any], std: NDArray[Any]) -> Operation:
+    mean, std = (each.reshape(-1, 1, 1) if each.ndim == 1 else each for each in (mean, std))
+
+    def normalize(block: NDArray[Any]) -> NDArray[Any]:
+        block -= mean
+        block /= std
+        return block
+
+    return normalize

@@ -1,0 +1,72 @@
+"""One array of samples, NumPy's or torch's, as a reader gathers from it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from feedline.sampling.order import Indices
+from feedline.sources.arrays.mapped import is_mapped
+from feedline.sources.protocol import Field, as_array, digest
+
+Array = NDArray[Any] | torch.Tensor
+
+# Fingerprints are saved in checkpoints, so these must never change.
+_ROWS_HASHED, _VALUES_HASHED = 32, 1024
+# Below this, checking whether a second copy can be saved costs more than the copy.
+_SMALLEST_DIRECT_ROW = 1024
+
+
+class Column:
+    def __init__(self, values: NDArray[Any], dtype: torch.dtype) -> None:
+        self.values = values  # a view of the user's memory; of its bits, where NumPy lacks the dtype
+        self.field = Field(values.shape[1:], dtype)
+        self.in_memory = not is_mapped(values)
+        # `take` would first copy the whole of any other array.
+        is_plain = values.flags.c_contiguous and values.flags.aligned and values.dtype.isnative
+        self._is_direct = is_plain and values[:1].nbytes >= _SMALLEST_DIRECT_ROW
+
+    @staticmethod
+    def of(array: Any) -> "Column | None":
+        """None unless `array` is a dense block of numbers on the CPU, which indexes in the usual way."""
+        try:
+            if type(array) is torch.Tensor and array.ndim:
+                return Column(as_array(array), array.dtype)
+            if type(array) in (np.ndarray, np.memmap) and array.ndim:
+                return Column(np.asarray(array), torch.from_numpy(np.empty(0, array.dtype.newbyteorder("="))).dtype)
+        except (TypeError, RuntimeError):
+            pass  # strings, objects, sparse tensors, tensors on a GPU or with gradients
+        return None
+
+    def gather(self, indices: Indices, out: NDArray[Any], rows: Indices) -> None:
+        """Copy sample `indices[k]` to `out[rows[k]]`."""
+        if self._is_direct and out.flags.c_contiguous and (np.diff(rows) == 1).all() and self._has(indices):
+            # The default mode would check the indices too, but through a buffer.
+            self.values.take(indices, 0, out[rows[0] : rows[-1] + 1], "clip")
+        else:
+            out[rows] = self.values[indices]
+
+    def signature(self) -> Any:
+        return self.values.ctypes.data, self.values.shape, self.values.strides, self.values.dtype, self.field
+
+    def fingerprint(self) -> str:
+        """Shape, dtype and an even spread of values. Neither the array's kind nor its order in memory counts."""
+        shape = self.values.shape
+        places = _spread(math.prod(shape[1:]), _VALUES_HASHED)
+        rows = [self.values[row : row + 1].flat[places] for row in _spread(shape[0], _ROWS_HASHED)]
+        return digest(np.array(shape, np.int64), str(self.field.dtype), *rows)
+
+    def _has(self, indices: Indices) -> bool:
+        return len(indices) > 0 and indices.min() >= 0 and indices.max() < len(self.values)
+
+
+def fingerprint_of(columns: Sequence[Column | None]) -> str:
+    return "arrays:" + digest(*("other" if column is None else column.fingerprint() for column in columns))
+
+
+def _spread(size: int, most: int) -> Indices:
+    count = min(size, most)
+    return np.arange(count, dtype=np.int64) * (size - 1) // max(count - 1, 1)

@@ -1,0 +1,179 @@
+"""Finds the names and the labels in a label file. The folder's own files show which separator and column are meant."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from feedline.errors import ConfigError
+from feedline.sources.folder.label_names import FileNames
+from feedline.sources.folder.label_text import SEPARATORS, Cells, fault, read_text, rows_of
+from feedline.sources.folder.skipped import some
+
+_SAMPLE_ROWS = 200
+_NAME_HEADING = re.compile(
+    r"(image|img|photo|picture|file)?(file)?(name|path|id)?s?|fname|(image|img|photo|picture|file)(no|nr|num|number)"
+)
+_LABEL_HEADING = re.compile(
+    r"(\w*label|\w*class|category|target|synset)(s|es|id|idx|index|name)?|wnid|predictionstring"
+)
+_GUESS_HEADING = re.compile(r"pred(?!ictionstring)|pseudo")  # a model's output, beside the true labels
+_INDEX_HEADING = re.compile(r"|unnamed0|index")
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # a spreadsheet's errors start alike
+_SYNSET_AND_BOX = re.compile(r"n\d{8}( \d+){4}")  # Tiny ImageNet's val_annotations.txt
+_BOXES = re.compile(r"(n\d{8})(?: \d+){4}(?: \1(?: \d+){4})*")  # ImageNet's LOC_val_solution.csv
+
+
+class Row(NamedTuple):
+    line: int | None
+    name: str
+    label: str
+
+
+def read_rows(file: str, files: FileNames) -> Iterator[Row]:
+    text = read_text(file, files.root)
+    samples = {
+        each: list(itertools.islice(rows_of(file, text, each, strict=False), _SAMPLE_ROWS)) for each in SEPARATORS
+    }
+    fitting = {each: [row for row in rows if _names_a_file(row[1], files)] for each, rows in samples.items()}
+    separator = max(SEPARATORS, key=lambda each: len(fitting[each]))
+    if not (body := fitting[separator]):
+        raise _nothing_fits(file, samples, files)
+    above = [row for row in samples[separator] if row[0] < body[0][0]]
+    start, header = _header(above, body, files)
+    headings = [_heading(cell) for cell in header]
+    name_at = _name_column(file, headings, body, files)
+    label_at = _label_column(file, header, body, name_at)
+    width = max(len(header or body[0][1]), name_at + 1, label_at + 1)
+    for line, cells in rows_of(file, text, separator):
+        if line <= start or cells == header or (_COMMENT.match(cells[0]) and not files.find(cells[0])):
+            continue
+        if len(cells) > width:
+            fix = "put quotes around a value that contains the separator"
+            raise fault(file, line, f"{some(cells)} are {len(cells)} values, not {width}; {fix}.")
+        name, label = (cells[at] if at < len(cells) else "" for at in (name_at, label_at))
+        if not name or not label:
+            raise fault(file, line, f"{some(cells)} lacks a {'label' if name else 'name'}; add it or delete the row.")
+        if " " in label and (boxes := _BOXES.fullmatch(label)):
+            label = boxes[1]
+        elif headings[label_at : label_at + 1] == ["predictionstring"] and " " in label:
+            raise fault(file, line, f"{label!r:.80} is not boxes of one class; give each image one label.")
+        yield Row(line, name, label)
+
+
+def _names_a_file(cells: list[str], files: FileNames) -> bool:
+    filled = [cell for cell in cells if cell]
+    return len(filled) > 1 and any(map(files.find, filled)) and not _is_plain_header(filled, files)
+
+
+def _is_plain_header(cells: list[str], files: FileNames) -> bool:
+    """Even beside a file called image.jpg."""
+    words = [word for cell in cells if (word := _heading(cell))]
+    has_both = any(map(_NAME_HEADING.fullmatch, words)) and any(map(_LABEL_HEADING.fullmatch, words))
+    return has_both and not any(map(files.is_whole, cells))
+
+
+def _heading(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.casefold())
+
+
+def _header(above: list[Cells], body: list[Cells], files: FileNames) -> tuple[int, list[str]]:
+    """The last line before the data, and the header. A row whose file is missing must not pass for one, or a title."""
+    width = max(len(cells) for _, cells in body)
+    values = {cell for _, cells in body for cell in cells if cell}
+    start, header, is_named = 0, list[str](), False
+    for line, cells in above:
+        cells = cells[1:] if cells[0] == "#" and len(cells) > width else cells
+        filled = [cell for cell in cells if cell]
+        is_comment = _COMMENT.match(cells[0])
+        if not is_comment and (any(map(files.is_whole, filled)) or (len(filled) == 1 and files.find(filled[0]))):
+            break
+        words = [_heading(cell) for cell in filled]
+        has_headings = any(w and (_NAME_HEADING.fullmatch(w) or _LABEL_HEADING.fullmatch(w)) for w in words)
+        has_shape = len(cells) >= width and len(filled) > 1
+        if has_shape and has_headings and (_is_plain_header(filled, files) or not values.intersection(filled)):
+            header, is_named = cells, True
+        elif not is_comment:
+            is_like_data = len(cells) == width and (values.intersection(filled) or re.search(r"\d", filled[0]))
+            if is_named or (has_shape and is_like_data and not _has_later_header(above, line)):
+                break
+            header = cells if has_shape and len(cells) == width else []
+        start = line
+    return start, header
+
+
+def _has_later_header(above: list[Cells], line: int) -> bool:
+    return any(at > line and any(_LABEL_HEADING.fullmatch(_heading(c)) for c in cells) for at, cells in above)
+
+
+def _column(body: list[Cells], at: int) -> list[str]:
+    return [cells[at] for _, cells in body if at < len(cells) and cells[at]]
+
+
+def _name_column(file: str, headings: list[str], body: list[Cells], files: FileNames) -> int:
+    """Where files are named by number, a row number or a label fits too."""
+    width = max(len(cells) for _, cells in body)
+    found = {at: [files.find(cell) for cell in _column(body, at)] for at in range(width)}
+    columns = [at for at in found if any(found[at])]
+    named = [at for at, word in enumerate(headings) if word and _NAME_HEADING.fullmatch(word) and at < width]
+    whole = [at for at in range(width) if any(map(files.is_whole, _column(body, at)))]
+    unlike_labels = [at for at, word in enumerate(headings) if not _LABEL_HEADING.fullmatch(word)]
+    is_first_likelier = width == 2 and (0 in columns or all(cell.isdigit() for cell in _column(body, 1)))
+    for likelier in whole, named, unlike_labels if headings else [0] * is_first_likelier:
+        # Also if none of its files is there: the error should be about them, not about another column.
+        columns = [at for at in columns if at in likelier] or likelier[:1] * (len(likelier) == 1) or columns
+        if len(columns) == 1 and columns[0] in likelier:
+            break
+    if any(found.get(at) != found.get(columns[0]) for at in columns):
+        numbers = " and ".join(str(at + 1) for at in columns)
+        raise fault(file, body[0][0], f"columns {numbers} could each name the files; head only the right one 'file'.")
+    return columns[0]
+
+
+def _label_column(file: str, header: list[str], body: list[Cells], name_at: int) -> int:
+    headings = [_heading(cell) for cell in header]
+    others = [at for at in range(max(len(header), len(body[0][1]))) if at != name_at]
+    columns = [at for at in others if _column(body, at) or any(headings[at : at + 1])]
+    if header:
+        headed = {at: headings[at] for at in columns if at < len(header)}
+        columns = (
+            [at for at, word in headed.items() if word == "label"]
+            or [at for at, word in headed.items() if _LABEL_HEADING.fullmatch(word) and not _GUESS_HEADING.match(word)]
+            or [at for at, word in headed.items() if not _INDEX_HEADING.fullmatch(word)]
+            or columns
+        )
+    elif name_at == 0 and _SYNSET_AND_BOX.fullmatch(" ".join(body[0][1][1:])):
+        return 1
+    if len(columns) > 1:
+        choices = some([(header if at < len(header) else body[0][1])[at] for at in columns])
+        fix = "head the right column 'label'" + ("" if header else ", or put quotes around a label with separators")
+        raise fault(file, body[0][0], f"the label could be any of {choices}; {fix}.")
+    return columns[0]
+
+
+def _nothing_fits(file: str, samples: dict[str, list[Cells]], files: FileNames) -> ConfigError:
+    if not (rows := max(samples.values(), key=lambda rows: sum(len(cells) > 1 for _, cells in rows))):
+        return fault(file, None, "it is empty; write a file's name and its label on each line.")
+    for line, cells in itertools.chain(*samples.values()):
+        if _is_plain_header(cells, files) and len(rows) == 1:
+            return fault(file, line, "no row follows the header; write a file's name and its label on each line.")
+        if len(cells) == 1 and files.find(cells[0]) and not cells[0].isdigit():
+            return fault(file, line, f"{cells[0]!r:.200} lacks a label; write each file's label after its name.")
+    line, cells = rows[min(1, len(rows) - 1)]
+    if all(len(cells) == 1 for _, cells in rows[1:]) and len(cells) == 1:
+        if any(_names_a_file(cells[0].split(each), files) for each in SEPARATORS):
+            return fault(file, line, f"the whole row {cells[0]!r:.80} is in quotes; take them off every row.")
+        return fault(
+            file,
+            line,
+            f"{cells[0]!r:.80} stands alone; give a file's name and its label on each line, with a comma, semicolon, "
+            "tab or space between. Labels alone are not matched to files by their order: for ImageNet, whose "
+            "ground-truth file also numbers the classes differently, use LOC_val_solution.csv.",
+        )
+    similar = next(filter(None, map(files.similar, cells[:3])), files.paths[0])
+    return fault(
+        file,
+        line,
+        f"no row, such as {some(cells)}, names a file in {files.root!r}, which has {similar!r}; give the names as "
+        "they are there, or pass the folder that they start from.",
+    )

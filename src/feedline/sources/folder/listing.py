@@ -1,0 +1,98 @@
+"""A list of files and their labels, packed so that it is small and forked workers never copy it."""
+
+import io
+import os
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from feedline.image.renderer import Paths
+from feedline.sampling.order import Indices
+from feedline.sources.folder.skipped import Skipped
+from feedline.sources.protocol import digest
+from feedline.util.lazy import cached_property
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Listing(Sequence[tuple[str, int]]):
+    """Reads like torchvision's `samples`: a list of (path, label)."""
+
+    paths: Paths
+    labels: Indices
+
+    @staticmethod
+    def of_names(prefix: str, entries: Iterable[tuple[str, int]]) -> "Listing":
+        """Pack (name, label) pairs, each name following `prefix` in its path."""
+        names, offsets, labels = bytearray(), array("q", [0]), array("q")
+        for name, label in entries:
+            names += os.fsencode(name)
+            offsets.append(len(names))
+            labels.append(label)
+        paths = Paths(os.fsencode(prefix), bytes(names), np.array(offsets, np.int64))
+        return Listing(paths, np.array(labels, np.int64))
+
+    @staticmethod
+    def of_folders(root: str, folders: Sequence[tuple[str, bytes, int]]) -> "Listing":
+        """Pack (folder, names that each end in a zero byte, label), without making an object for each file."""
+        counts = [packed.count(0) for _, packed, _ in folders]
+        names, offsets, done = io.BytesIO(), np.zeros(sum(counts) + 1, np.int64), 1
+        for (folder, packed, _), count in zip(folders, counts, strict=True):
+            prefix = os.fsencode(os.path.join(folder, ""))
+            ends = np.flatnonzero(np.frombuffer(packed, np.uint8) == 0)
+            offsets[done : done + count] = names.tell() + len(prefix) + ends + (len(prefix) - 1) * np.arange(count)
+            names.write(prefix + packed[:-1].replace(b"\0", prefix))
+            done += count
+        labels = np.repeat(np.array([label for _, _, label in folders], np.int64), counts)
+        return Listing(Paths(os.fsencode(os.path.join(root, "")), names.getvalue(), offsets), labels)
+
+    @staticmethod
+    def of_samples(root: str | os.PathLike[str], samples: Sequence[tuple[Any, int]]) -> "Listing":
+        """Pack (path, label) pairs. Their folder is kept apart, so that moving it leaves the fingerprint alone."""
+        if isinstance(samples, Listing):
+            return samples
+        paths = [os.fsdecode(path) for path, _ in samples]
+        prefix = os.path.join(os.path.expanduser(root), "")
+        if not all(path.startswith(prefix) for path in paths):
+            shared = os.path.commonprefix(paths)  # noqa: RUF071
+            prefix = shared[: shared.rfind(os.sep) + 1]
+        return Listing.of_names(prefix, ((p[len(prefix) :], s[1]) for p, s in zip(paths, samples, strict=True)))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return "files:" + digest(self.paths.names, self.paths.offsets, self.labels)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @overload
+    def __getitem__(self, index: int) -> tuple[str, int]: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[tuple[str, int]]: ...
+    def __getitem__(self, index: int | slice) -> tuple[str, int] | list[tuple[str, int]]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        index = range(len(self))[index]
+        return self.paths[index], int(self.labels[index])
+
+    def __iter__(self) -> Iterator[tuple[str, int]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Sequence):
+            return NotImplemented
+        return len(self) == len(other) and all(ours == theirs for ours, theirs in zip(self, other, strict=True))
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} (path, label) pairs under {os.fsdecode(self.paths.prefix)!r}>"
+
+
+class Labelled(NamedTuple):
+    """What a folder turned out to hold."""
+
+    listing: Listing
+    class_to_idx: dict[str, int]
+    skipped: Skipped
+    warnings: list[str]

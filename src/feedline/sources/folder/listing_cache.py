@@ -1,0 +1,101 @@
+"""Keeps the listings of folders for other ranks and later runs. Whatever goes wrong here costs time, nothing else."""
+
+import contextlib
+import hashlib
+import os
+import re
+import secrets
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from feedline.errors import ConfigError
+from feedline.sources.folder import listing_file
+from feedline.sources.folder.directory import Directory
+from feedline.sources.folder.scan import Outdated, Tree, walk
+from feedline.util.cache import cache_directory, cache_limit
+from feedline.util.files import building
+
+_SHARE_OF_LIMIT = 16
+_MOST_LISTINGS = 256
+_ABANDONED_AFTER_SECONDS = 600
+# Nothing is counted or deleted unless its name has this form.
+_OWN_FILE = re.compile(r"[0-9a-f]{32}\.(listing|lock|[0-9a-f]{16}\.tmp)")
+
+
+def scan(root: str) -> tuple[Tree, str]:
+    """The tree as it is now, and where its listing is kept or why it is not."""
+    try:
+        path, limit = _path_for(root), cache_limit() // _SHARE_OF_LIMIT
+    except (OSError, ConfigError) as error:
+        obstacle = str(error)
+    else:
+        return _scan_through(root, path, limit)
+    return walk(root, {}), f"not kept: {obstacle}"
+
+
+def _scan_through(root: str, path: Path, limit: int) -> tuple[Tree, str]:
+    with contextlib.suppress(Outdated):
+        tree = walk(root, _load(path), only_check=True)
+        is_kept = tree.listed < len(tree.directories)
+        return tree, f"kept in {path}" if is_kept else "not kept: these folders' times would not show a change"
+    with building(str(path.with_suffix(".lock"))) if limit else contextlib.nullcontext():
+        known = _load(path)  # another rank may have just written it
+        tree = walk(root, known)
+        stamped = {name: each for name, each in tree.directories.items() if each.stamp is not None}
+        try:
+            if stamped != known:
+                _publish(path, stamped, limit)
+        except OSError as error:
+            return tree, f"not kept: {error}"
+    return tree, f"kept in {path}"
+
+
+def _path_for(root: str) -> Path:
+    data, folder = os.path.realpath(root), Path(cache_directory(), "listings-v1")
+    if Path(os.path.realpath(folder)).is_relative_to(data):
+        raise OSError("the cache is inside the data folder")
+    # The order of names depends on how they are decoded.
+    key = hashlib.blake2b(os.fsencode(f"{sys.getfilesystemencoding()}:{data}"), digest_size=16)
+    return folder / f"{key.hexdigest()}.listing"
+
+
+def _load(path: Path) -> dict[str, Directory]:
+    known = {}
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        known = listing_file.decode(file)
+        os.utime(path)  # the least recently used goes first
+    return known
+
+
+def _publish(path: Path, directories: Mapping[str, Directory], limit: int) -> None:
+    parts = listing_file.encode(directories)
+    if (size := sum(map(len, parts))) > limit:
+        raise OSError(f"its {size:,} bytes are over 1/{_SHARE_OF_LIMIT} of FEEDLINE_CACHE_BYTES")
+    _make_room(path, limit - size)
+    unfinished = path.with_suffix(f".{secrets.token_hex(8)}.tmp")
+    try:
+        # No fsync: a file that a crash tears fails its checksum.
+        with open(unfinished, "xb") as file:
+            file.writelines(parts)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _make_room(path: Path, room: int) -> None:
+    """Leave at most `room` bytes of other listings, and nothing of builders that were killed."""
+    others = []
+    for file in path.parent.iterdir():
+        if _OWN_FILE.fullmatch(file.name) and file != path:
+            with contextlib.suppress(OSError):
+                status = file.lstat()
+                if file.suffix == ".listing":
+                    others.append((status.st_mtime_ns, status.st_size, file))
+                elif status.st_mtime < time.time() - _ABANDONED_AFTER_SECONDS:
+                    file.unlink()
+    for count, (_, size, file) in enumerate(sorted(others, reverse=True), 1):
+        room -= size
+        if room < 0 or count >= _MOST_LISTINGS:
+            file.unlink(missing_ok=True)

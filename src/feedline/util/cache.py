@@ -1,0 +1,59 @@
+"""The cache directory, in which Feedline keeps what it can always compute again, and the names of its files."""
+
+import os
+import re
+from dataclasses import dataclass
+
+import platformdirs
+
+from feedline.errors import ConfigError
+from feedline.util.files import draft_pattern
+
+_DEFAULT_LIMIT = 16 * 10**9
+_KEY, _SHORT_KEY = "[0-9a-f]{32}", "[0-9a-f]{16}"
+ABANDONED_AFTER_SECONDS = 600  # A draft that is this old has lost its writer.
+
+
+@dataclass(frozen=True)
+class CacheFolder:
+    """One kind of cached file. A file whose name does not match is never counted or deleted."""
+
+    name: str
+    meaning: str
+    files: str  # This is a regular expression for the names of finished files.
+    older_drafts: str = "(?!)"  # Earlier releases gave these names to unfinished files.
+
+    def path(self) -> str:
+        return os.path.join(cache_directory(), self.name)
+
+    def is_file(self, name: str) -> bool:
+        return re.fullmatch(self.files, name) is not None
+
+    def is_draft(self, name: str) -> bool:
+        return re.fullmatch(f"{draft_pattern(self.files)}|{self.older_drafts}", name) is not None
+
+
+_PACK = rf"{_SHORT_KEY}-{_SHORT_KEY}\.pack"
+SEEK_CACHE = CacheFolder("seek-v1", "where decoding can begin in each JPEG", _PACK, rf"{_PACK}\.tmp")
+LISTING_CACHE = CacheFolder(
+    "listings-v1", "the files of image folders", rf"{_KEY}\.(listing|lock)", rf"{_KEY}\.{_SHORT_KEY}\.tmp"
+)
+SHARD_CACHE = CacheFolder(
+    "tars-v1", "the members of tar shards", rf"{_KEY}(-\d+)?\.(pages|lock)|{_KEY}\.shard|{_SHORT_KEY}\.manifest"
+)
+REMOTE_CACHE = CacheFolder("objects-v1", "pages of remote shards, up to cache_bytes", rf"{_KEY}-\d+\.page")
+
+
+def cache_directory() -> str:
+    """`FEEDLINE_CACHE`, else the platform's cache directory. It may not exist yet."""
+    chosen = os.environ.get("FEEDLINE_CACHE") or platformdirs.user_cache_dir("feedline")
+    return os.path.abspath(os.path.expanduser(chosen))
+
+
+def cache_limit() -> int:
+    """`FEEDLINE_CACHE_BYTES`, else 16 GB."""
+    text = os.environ.get("FEEDLINE_CACHE_BYTES") or str(_DEFAULT_LIMIT)
+    try:
+        return max(int(float(text)), 0)
+    except (ValueError, OverflowError):
+        raise ConfigError(f"FEEDLINE_CACHE_BYTES={text!r} is not a number of bytes; write it like 16e9") from None

@@ -1,0 +1,154 @@
+"""What holds for every source. A new source joins by adding itself to SOURCES; it must have 29 distinct samples."""
+
+import gc
+import json
+import pickle
+import random
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from support.arrays import cifar, pixels, write_mnist
+from support.common import augment, global_batches, on_ranks, rows, running, tensors_in
+from support.shards import write_shards
+from torch.utils import data
+from torchvision import transforms as T
+
+import feedline
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*which is slower:feedline.FeedlineWarning")
+
+LENGTH = 29
+SHUFFLED = {"global_batch_size": 12, "shuffle": True, "seed": 3}
+
+
+class Noisy(data.Dataset):
+    def __len__(self):
+        return LENGTH
+
+    def __getitem__(self, index):
+        return {"index": index, "torch": torch.rand(3), "numpy": np.random.rand(2), "python": random.random()}
+
+
+def joined(folder):
+    first, second = feedline.ImageFolder(folder, augment()), torchvision.datasets.ImageFolder(folder, augment())
+    return data.ConcatDataset([data.Subset(first, range(0, LENGTH, 2)), data.Subset(second, range(1, LENGTH, 2))])
+
+
+def mapped(scratch):
+    np.save(scratch / "rows.npy", pixels(LENGTH, 2000))
+    return feedline.Arrays(np.load(scratch / "rows.npy", mmap_mode="r"))
+
+
+def shifted():
+    return T.Compose([T.RandomCrop(28, padding=2), T.RandomHorizontalFlip(), T.ToTensor()])
+
+
+SOURCES = {
+    "folder": lambda folder: feedline.ImageFolder(folder, augment()),
+    "torchvision folder": lambda folder: torchvision.datasets.ImageFolder(folder, augment()),
+    "folder with own code": lambda folder: feedline.ImageFolder(folder, T.Compose([augment(), T.GaussianBlur(3)])),
+    "cached": lambda folder: feedline.Cached(feedline.ImageFolder(folder, T.Compose([T.Resize(30), augment()]))),
+    "mixture": lambda folder: feedline.Mix(joined(folder).datasets),
+    "weighted": lambda folder: feedline.Weighted(feedline.ImageFolder(folder, augment()), range(LENGTH)),
+    "subsets joined": joined,
+    "own dataset": lambda folder: Noisy(),
+}
+# These get an empty folder for their files.
+ARRAY_SOURCES = {
+    "image arrays": lambda scratch: feedline.Arrays(pixels(LENGTH, 20, 24, 3), range(LENGTH), transform=augment()),
+    "memmap": mapped,
+    "tensor dataset": lambda scratch: data.TensorDataset(torch.from_numpy(pixels(LENGTH, 5)), torch.arange(LENGTH)),
+    "fake": lambda scratch: feedline.Fake(LENGTH, (3, 4, 5), num_classes=10, seed=0),
+    "mnist": lambda scratch: feedline.MNIST(write_mnist(scratch), transform=shifted()),
+    "torchvision mnist": lambda scratch: torchvision.datasets.MNIST(write_mnist(scratch), transform=shifted()),
+    "torchvision cifar": lambda scratch: cifar(shifted()),
+    "tars": lambda scratch: feedline.Tars(write_shards(scratch), augment()),
+    "tars as dicts": lambda scratch: feedline.Tars(write_shards(scratch), augment(), fields={"x": "jpg", "y": "cls"}),
+}
+
+
+@pytest.fixture(params=[*SOURCES, *ARRAY_SOURCES])
+def source(request, folder, tmp_path):
+    return SOURCES[request.param](folder) if request.param in SOURCES else ARRAY_SOURCES[request.param](tmp_path)
+
+
+@pytest.fixture
+def reference(source):
+    """Three epochs, uninterrupted, on one rank without workers."""
+    return global_batches(on_ranks(source, 1, num_workers=0, **SHUFFLED), epochs=3)
+
+
+def test_each_epoch_is_whole_and_in_a_new_order(reference):
+    assert [len(batch) for batch in reference] == [12, 12, 5] * 3
+    assert len({row for batch in reference[:3] for row in batch}) == LENGTH
+    assert reference[0] != reference[3] != reference[6]
+
+
+@pytest.mark.parametrize("workers", [0, 1, 4])
+def test_global_batches_are_identical_at_any_world_size_and_worker_count(source, reference, workers):
+    for ranks in (1, 2, 3, 4):
+        assert global_batches(on_ranks(source, ranks, num_workers=workers, **SHUFFLED), epochs=2) == reference[:6]
+
+
+def test_a_resume_at_any_step_on_any_world_size_equals_the_uninterrupted_run(source, reference):
+    saved = feedline.Loader(source, num_workers=2, topology=feedline.Topology(1, 2), **SHUFFLED)
+    states = [saved.state_dict(), *(saved.state_dict() for _ in range(2) for _ in saved)]
+    for step, state in enumerate(states):
+        for ranks, workers in (1, 1), (2, 0), (3, 0), (4, 0):
+            loaders = on_ranks(source, ranks, num_workers=workers, **SHUFFLED)
+            for loader in loaders:
+                loader.load_state_dict(json.loads(json.dumps(state)))
+            assert global_batches(loaders, epochs=3 - step // 3) == reference[step:]
+
+
+def test_batches_that_are_kept_never_change(source):
+    with feedline.Loader(source, num_workers=2, **SHUFFLED) as loader:
+        kept = [(batch, rows(batch)) for batch in loader]
+        for _ in range(3):
+            for batch in loader:
+                for tensor in tensors_in(batch):
+                    tensor.zero_()
+    assert all(rows(batch) == contents for batch, contents in kept)
+
+
+def test_batches_have_the_make_that_a_dataloader_gives(source):
+    ours = next(iter(feedline.Loader(source, 5)))
+    theirs = next(iter(data.DataLoader(pickle.loads(pickle.dumps(source)), 5)))
+    assert type(ours) is type(theirs)
+    describe = lambda batch: [(type(t), t.shape, t.dtype, t.is_contiguous()) for t in tensors_in(batch)]  # noqa: E731
+    assert describe(ours) == describe(theirs)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_trainers_generators_are_untouched(source, workers):
+    def next_draws(between):
+        torch.manual_seed(0), np.random.seed(0), random.seed(0)
+        np.random.normal(), random.gauss(0, 1)  # each keeps a second number in hand
+        between()
+        return torch.rand(1).item(), np.random.normal(), np.random.rand(), random.gauss(0, 1), random.random()
+
+    assert next_draws(lambda: list(feedline.Loader(source, num_workers=workers, **SHUFFLED))) == next_draws(list)
+
+
+@pytest.mark.parametrize("ending", ["break", "exception", "close", "dropped loader"])
+def test_nothing_is_left_running(source, ending):
+    gc.collect()
+    before = running()
+    loader = feedline.Loader(source, 2, num_workers=3, timeout=60)
+    if ending == "break":
+        for _ in loader:
+            assert running() > before
+            break
+    elif ending == "exception":
+        with pytest.raises(ZeroDivisionError):
+            [1 / 0 for _ in loader]
+    elif ending == "close":
+        held = iter(loader)
+        next(held)
+        loader.close()
+    else:
+        list(loader)
+        del loader
+    assert running() <= before
