@@ -12,7 +12,7 @@ from support.storage_servers import FaultyServer
 
 import feedline
 from feedline.image.extension import native_missing
-from feedline.storage.supply import Supply, supplied
+from feedline.storage.prefetch import PrefetchedBytes, using_prefetched
 
 pytest_plugins = ["support.commands"]
 
@@ -76,7 +76,7 @@ def test_a_cleared_index_is_restored_without_waiting_for_read_ahead_which_needs_
     expected = index.page(0, 0)
     assert run("cache", "--clear").status == 0
     index._pages.clear()
-    with supplied(Supply(lambda condition: pytest.fail("it waits for the plan"), threading.Event())):
+    with using_prefetched(PrefetchedBytes(lambda condition: pytest.fail("it waits for the plan"), threading.Event())):
         assert index.page(0, 0) == expected
 
 

@@ -19,7 +19,7 @@ from torch.utils.data import default_collate
 import feedline
 from feedline import Loader
 from feedline.image import seek_store
-from feedline.util.lazy import cached_property
+from feedline.util.threads import cached_property
 
 COUNT, SIZE = 12, (200, 160)  # large enough to get a seek index
 

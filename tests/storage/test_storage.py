@@ -25,8 +25,8 @@ from support.storage_servers import (  # noqa: F401
 
 from feedline.errors import ConfigError
 from feedline.storage import Storage, StorageError, shown
-from feedline.storage.patterns import expand_braces
-from feedline.storage.settings import Settings
+from feedline.storage.objects import expand_braces
+from feedline.storage.remote import StorageOptions
 
 # ruff: noqa: F811
 
@@ -224,7 +224,7 @@ def test_an_address_that_never_answered_is_given_up_soon():
 
 
 def test_pauses_grow_to_a_limit_and_quitting_ends_them(server):
-    pauses = list(Settings(None).pauses())
+    pauses = list(StorageOptions(None).pauses())
     assert len(pauses) == 10
     assert all(0.5 <= pause / min(0.1 * 2**number, 15) <= 1 for number, pause in enumerate(pauses))
     server.files["bucket/a.tar"] = DATA

@@ -14,8 +14,8 @@ import pytest
 from support.storage_servers import FaultyServer, failing, loopback_only, server  # noqa: F401
 
 from feedline.errors import ConfigError, FeedlineWarning
-from feedline.storage import Storage, StorageError, pages
-from feedline.storage.pages import PAGE_BYTES
+from feedline.storage import Storage, StorageError, disk_cache
+from feedline.storage.disk_cache import PAGE_BYTES
 
 # ruff: noqa: F811
 
@@ -193,7 +193,7 @@ def test_a_kill_at_any_write_needs_no_clean_up(opened, server, cache, call):
 
 
 def test_a_reader_that_is_stuck_holds_up_the_others_only_for_a_while(opened, server, monkeypatch):
-    monkeypatch.setattr(pages, "_WAIT_SECONDS", 0.02)
+    monkeypatch.setattr(disk_cache, "_WAIT_SECONDS", 0.02)
     stuck, other, asked = opened(), opened(), threading.Event()
     server.fault = lambda request: None if asked.is_set() else asked.set() or "stall"
     with ThreadPoolExecutor(1) as pool:

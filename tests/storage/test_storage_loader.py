@@ -20,7 +20,7 @@ from feedline.errors import ConfigError, WorkerError
 from feedline.runtime import read_ahead
 from feedline.sources.tars.published import publish
 from feedline.sources.tars.readers import TarReader
-from feedline.storage import Storage, StorageError, fetcher, relay
+from feedline.storage import Storage, StorageError, obstore_client, prefetch
 
 # ruff: noqa: F811
 
@@ -208,7 +208,7 @@ def test_an_outage_is_raised_and_never_replaced_and_the_epoch_can_go_on(
 
 @pytest.mark.parametrize("name", ["threads", "processes"])
 def test_a_stall_meets_the_timeout_which_names_the_shard_and_closing_does_not_wait(remote, server, name, monkeypatch):
-    monkeypatch.setattr(fetcher, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(prefetch, "_PATIENCE_SECONDS", 0.05)
     (transform, engine), before = ENGINES[name], running()
     with Loader(remote(transform), 32, **BLOCKS, timeout=1, **engine) as loader:
         server.fault = lambda request: "stall"
@@ -301,7 +301,7 @@ def test_a_stock_dataloader_reads_in_a_forked_worker(remote, local):
 
 def test_the_relay_is_started_again_if_it_is_killed_and_explains_what_it_cannot_carry(remote, server, monkeypatch):
     dataset = remote(np.asarray)
-    monkeypatch.setattr(relay, "_relay", helper := relay._Relay())
+    monkeypatch.setattr(obstore_client, "_relay", helper := obstore_client._Relay())
     try:
         server.fault = failing(503)
         assert dataset[5][1] == 5

@@ -19,7 +19,7 @@ from feedline.sources.tars import Tars, published
 from feedline.sources.tars.index import seek_namespace
 from feedline.sources.tars.own_index import OwnIndex
 from feedline.sources.tars.scanning import LARGEST_JPEG, BadShard, PointsOf
-from feedline.storage import Object, Storage, StorageError, shown
+from feedline.storage import Storage, StorageError, StoredObject, shown
 from feedline.util.cache import cache_directory
 from feedline.util.threads import as_finished
 
@@ -69,7 +69,7 @@ def _of_config(path: str, section: str | None, labels: str | None, wishes: Wishe
     return reports + [_of_folder(each) for each in folders if wishes.seek_points and not native_missing()]
 
 
-def _of_shards(storage: Storage, shards: Sequence[Object], wishes: Wishes) -> Report:
+def _of_shards(storage: Storage, shards: Sequence[StoredObject], wishes: Wishes) -> Report:
     publish, seek_points, again = wishes
     if seek_points and (missing := native_missing()):
         warn(f"Seek points are left out, since the native extension is not in use ({missing}).")

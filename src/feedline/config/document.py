@@ -11,7 +11,7 @@ from feedline.config.files import read_file
 from feedline.config.limits import MAX_DEPTH, MAX_REPEATED, TOO_DEEP, TOO_LARGE, check_size
 from feedline.config.place import Keys, Place, suggest
 from feedline.errors import ConfigError
-from feedline.util.lazy import cached_property
+from feedline.util.threads import cached_property
 
 MISSING = "???"  # OmegaConf's mark for a value that must be filled in
 

@@ -13,7 +13,7 @@ from feedline.lightning.module import DataModule
 from feedline.lightning.trainer import is_fitting
 from feedline.loading.options import check_callable
 from feedline.sources.folder import ImageFolder, scan
-from feedline.util.lazy import cached_property
+from feedline.util.threads import cached_property
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _DTYPES = ("float32", "float16", "bfloat16")

@@ -20,7 +20,7 @@ from feedline.runtime.stages import Part, keep
 from feedline.runtime.upload import Upload
 from feedline.runtime.work import Work
 from feedline.sampling.plan import Plan, Step
-from feedline.util.lazy import cached_property
+from feedline.util.threads import cached_property
 from feedline.util.timing import TRANSFORM, Recording
 
 

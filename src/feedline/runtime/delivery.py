@@ -9,7 +9,7 @@ import torch
 from feedline.errors import ConfigError
 from feedline.runtime.structure import like, map_tensors
 from feedline.runtime.upload import Upload, looked_up
-from feedline.util.lazy import cached_property
+from feedline.util.threads import cached_property
 
 _DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64)}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

@@ -13,7 +13,7 @@ from feedline.runtime.seeding import globals_kept
 from feedline.runtime.work import Work
 from feedline.sampling.plan import Step
 from feedline.sources.protocol import Watch
-from feedline.storage.supply import Supply, supplied
+from feedline.storage.prefetch import PrefetchedBytes, using_prefetched
 
 
 class Engine(Protocol):
@@ -21,7 +21,7 @@ class Engine(Protocol):
     reads_across_epochs: bool
     outlives_epoch: bool
 
-    def submit(self, step: Step, supply: Supply | None) -> Coming:
+    def submit(self, step: Step, supply: PrefetchedBytes | None) -> Coming:
         """Start on a batch."""
 
     def close(self) -> None:
@@ -69,9 +69,9 @@ class Inline:
             None if work.is_native else Samplewise(work.reader, work.collate_fn, work.stand_ins, self._buffers)
         )
 
-    def submit(self, step: Step, supply: Supply | None) -> Coming:
+    def submit(self, step: Step, supply: PrefetchedBytes | None) -> Coming:
         def make() -> Made:
-            with supplied(supply):
+            with using_prefetched(supply):
                 return self._batch(step)
 
         return Coming(make if supply else lambda: self._batch(step))

@@ -72,7 +72,7 @@ class Feed:
         if is_remote:
             self._follow(plan, epoch, position)
         for step in itertools.islice(self._steps, engine.depth + 1 - len(self._under_way)):
-            supply = None if self._read_ahead is None else self._read_ahead.next_supply()
+            supply = None if self._read_ahead is None else self._read_ahead.next_prefetched()
             self._under_way.append((step, engine.submit(step, supply)))
         step, coming = self._under_way.popleft()
         self._following = (plan, epoch, step.end) if step.steps_left else (plan, epoch + 1, 0)

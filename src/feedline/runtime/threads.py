@@ -13,7 +13,7 @@ from feedline.runtime.samplewise import name_batch
 from feedline.runtime.work import Work
 from feedline.sampling.plan import Step
 from feedline.sources.protocol import Watch
-from feedline.storage.supply import Supply, supplied
+from feedline.storage.prefetch import PrefetchedBytes, using_prefetched
 
 _SHORTEST_RUN = 8  # so that a run's turn with the GIL stays a small part of its cost
 # A thread in a stalled read cannot be stopped. It is left behind, and ends when the read does.
@@ -39,7 +39,7 @@ class Threads:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, step: Step, supply: Supply | None) -> Coming:
+    def submit(self, step: Step, supply: PrefetchedBytes | None) -> Coming:
         starts = range(0, len(step.indices), self._run_length)
         job = _Job(step, supply, starts, lambda: Assembly(self._work, self._buffers, step))
         for start in starts:
@@ -65,7 +65,9 @@ class Threads:
 class _Job:
     """One batch. Its memory is taken when the first run starts, so batches that wait their turn cost none."""
 
-    def __init__(self, step: Step, supply: Supply | None, starts: range, allocate: Callable[[], Assembly]) -> None:
+    def __init__(
+        self, step: Step, supply: PrefetchedBytes | None, starts: range, allocate: Callable[[], Assembly]
+    ) -> None:
         self.pending = Pending()
         self._step, self._supply, self._starts, self._allocate = step, supply, starts, allocate
         self._assembly: Assembly | None = None
@@ -75,7 +77,7 @@ class _Job:
 
     def run(self, start: int) -> None:
         try:
-            with supplied(self._supply):
+            with using_prefetched(self._supply):
                 with self._lock:
                     assembly = self._assembly = self._assembly or self._allocate()
                 assembly.fill(start, min(start + self._starts.step, self._starts.stop), self._unfinished[start])

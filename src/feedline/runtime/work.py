@@ -12,7 +12,7 @@ import torch
 from feedline.image.mixup import Mixer
 from feedline.sampling.order import Order
 from feedline.sources.protocol import Reader
-from feedline.util.lazy import cached_property
+from feedline.util.threads import cached_property
 
 _TRIVIAL_BYTES = 1 << 20
 

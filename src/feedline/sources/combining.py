@@ -9,7 +9,7 @@ from feedline.errors import ConfigError
 from feedline.sampling.order import Indices
 from feedline.sources.opaque import OpaqueReader
 from feedline.sources.protocol import Reader, Run, digest
-from feedline.storage import Spans
+from feedline.storage import ByteRanges
 
 
 class _Combined(Reader):
@@ -86,7 +86,7 @@ class Remapped(_Combined):
     def fill(self, run: Run) -> None:
         self._whole.fill(run._replace(indices=self._mapping(run.indices)))
 
-    def spans(self, indices: Indices) -> list[Spans]:
+    def spans(self, indices: Indices) -> list[ByteRanges]:
         return self._whole.spans(self._mapping(indices))
 
     def fingerprint(self) -> str:
@@ -119,7 +119,7 @@ class ConcatReader(_Combined):
             indices = run.indices[its] - self._starts[number]
             self._parts[number].fill(run._replace(rows=run.rows[its], indices=indices, keys=run.keys[its]))
 
-    def spans(self, indices: Indices) -> list[Spans]:
+    def spans(self, indices: Indices) -> list[ByteRanges]:
         numbers = self._starts.searchsorted(indices, "right") - 1
         found = []
         for number in np.unique(numbers):

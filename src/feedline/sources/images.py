@@ -16,7 +16,7 @@ from feedline.image.seek_store import SeekStore
 from feedline.image.translate.recognize import Translation, name_of, recognize
 from feedline.sources.pixel_cache import PixelCache
 from feedline.sources.protocol import Field, Layout, Reader
-from feedline.util.lazy import cached_property
+from feedline.util.threads import cached_property
 from feedline.util.timing import READ, TRANSFORM, spent_on
 
 

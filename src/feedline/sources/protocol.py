@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from feedline.sampling.keys import Keys
 from feedline.sampling.order import Indices
-from feedline.storage.objects import Spans
+from feedline.storage import ByteRanges
 from feedline.util.timing import DATASET
 
 
@@ -80,7 +80,7 @@ class Reader:
         """The shape that this sample has in the field whose shape the layout leaves open."""
         raise NotImplementedError
 
-    def spans(self, indices: Indices) -> list[Spans]:
+    def spans(self, indices: Indices) -> list[ByteRanges]:
         """Where these samples lie in remote objects, so that they can be fetched ahead. See `feedline.storage`."""
         return []
 

@@ -9,11 +9,10 @@ import uuid
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from feedline.storage.objects import Object, StorageError, changed
-from feedline.storage.patterns import is_glob
+from feedline.storage.objects import StorageError, StoredObject, changed, is_glob
 
 
-def find(pattern: str, inside: str) -> list[Object]:
+def find(pattern: str, inside: str) -> list[StoredObject]:
     pattern = os.path.expanduser(pattern)
     if os.path.isdir(pattern):
         pattern = os.path.join(glob.escape(pattern), inside)
@@ -25,11 +24,11 @@ def find(pattern: str, inside: str) -> list[Object]:
         with _reported("read", path):  # a dead link among the matches must not shrink the dataset in silence
             status = os.stat(path)
         if stat.S_ISREG(status.st_mode):
-            objects.append(Object(path, status.st_size, str(status.st_mtime_ns), path))
+            objects.append(StoredObject(path, status.st_size, str(status.st_mtime_ns), path))
     return objects
 
 
-def read(file: Object, start: int, stop: int) -> bytes:
+def read(file: StoredObject, start: int, stop: int) -> bytes:
     with _reported("read", file.url):
         descriptor = os.open(file.url, os.O_RDONLY)
         try:
@@ -43,7 +42,7 @@ def read(file: Object, start: int, stop: int) -> bytes:
 
 
 @contextlib.contextmanager
-def opened(file: Object) -> Iterator[BinaryIO]:
+def opened(file: StoredObject) -> Iterator[BinaryIO]:
     with contextlib.ExitStack() as stack:
         with _reported("read", file.url):
             stream = stack.enter_context(open(file.url, "rb"))
@@ -52,7 +51,7 @@ def opened(file: Object) -> Iterator[BinaryIO]:
         check(file, os.fstat(stream.fileno()))
 
 
-def check(file: Object, status: os.stat_result) -> None:
+def check(file: StoredObject, status: os.stat_result) -> None:
     if (status.st_size, str(status.st_mtime_ns)) != (file.size, file.version):
         raise changed(file, status.st_size, str(status.st_mtime_ns))
 

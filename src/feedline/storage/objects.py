@@ -1,17 +1,13 @@
 """One version of a file or remote object, and how it is named without giving away credentials."""
 
+import fnmatch
 import hashlib
+import math
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
 
 from feedline.errors import ConfigError, FeedlineError
-from feedline.sampling.permutation import Indices
-
-if TYPE_CHECKING:
-    from feedline.storage.handle import Storage
 
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
 _SPOILT_URL = re.compile(r"\s*[a-zA-Z][a-zA-Z0-9+]+:/|.*://", re.DOTALL)
@@ -31,7 +27,7 @@ class StorageError(FeedlineError, OSError):
 
 
 @dataclass(frozen=True, slots=True)
-class Object:
+class StoredObject:
     url: str  # an absolute path, or a URL without its password and query: safe to show and to save
     size: int
     version: str  # the ETag, else the time of the last change; empty if the server gives neither
@@ -49,20 +45,6 @@ class Object:
         kept = [part for part in query.split("&") if not _SIGNING.match(part)]
         text = ascii((self.endpoint, self.url, kept, self.size, self.version))
         return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
-
-
-class Spans(NamedTuple):
-    """Where samples lie: the k-th is bytes `starts[k]` to `stops[k]` of `objects[numbers[k]]`.
-
-    `rows[k]` is its place among the indices that were asked about. A sample may have several spans, or none.
-    """
-
-    storage: "Storage"
-    objects: Sequence[Object]
-    rows: Indices
-    numbers: Indices
-    starts: Indices
-    stops: Indices
 
 
 def is_url(text: str) -> bool:
@@ -107,8 +89,58 @@ def check_path(path: str) -> None:
         )
 
 
-def changed(known: Object, size: int, version: str) -> StorageError:
+def changed(known: StoredObject, size: int, version: str) -> StorageError:
     return StorageError(
         f"{known.url} has changed since it was listed (from {known.size:,} bytes, version {known.version}, to "
         f"{size:,} bytes, version {version}); leave the data alone while it is read, and open the dataset again."
     )
+
+
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_WILD = re.compile(r"[*?\[]")
+_MOST_NAMES = 10**7
+
+
+def expand_braces(pattern: str) -> list[str]:
+    """`a-{08..10}.tar` and `{a,b}.tar`, in the order written."""
+    found = list(_BRACES.finditer(pattern))
+    if not found:
+        return [pattern]
+    if math.prod(abs(int(each[2]) - int(each[1])) + 1 for each in found if each[1]) > _MOST_NAMES:
+        raise ConfigError(f"{shown(pattern)} stands for over {_MOST_NAMES:,} names; check its ranges.")
+    first, last, words = found[0].groups()
+    if words is None:
+        width = max(len(first), len(last)) if any(len(end) > 1 and end[0] == "0" for end in (first, last)) else 0
+        stride = 1 if int(first) <= int(last) else -1
+        choices = [str(number).zfill(width) for number in range(int(first), int(last) + stride, stride)]
+    else:
+        choices = words.split(",")
+    before, after = pattern[: found[0].start()], pattern[found[0].end() :]
+    names = [name for choice in choices for name in expand_braces(before + choice + after)]
+    return list(dict.fromkeys(names)) if "{" in before else names  # nested braces give the outer choices repeatedly
+
+
+def tidied(name: str) -> str:
+    """A doubled slash counts as one in a bucket, as on a disk and in obstore's listings."""
+    if not is_url(name) or is_web(name):
+        return name
+    scheme, mark, rest = name.partition("://")
+    return scheme + mark + re.sub("/+", "/", rest)
+
+
+def is_glob(pattern: str) -> bool:
+    return "*" in shown(pattern) if is_web(pattern) else _WILD.search(pattern) is not None
+
+
+def fixed_start(pattern: str) -> str:
+    return _WILD.split(pattern, maxsplit=1)[0]
+
+
+def matches(parts: list[str], wanted: list[str]) -> bool:
+    """Whether a path fits a glob, both split at slashes. `**` is any number of folders; wildcards skip hidden names."""
+    if not parts or not wanted:
+        return not parts and not wanted
+    is_hidden = parts[0].startswith(".") and not wanted[0].startswith(".")
+    if wanted[0] == "**":
+        return matches(parts, wanted[1:] or ["*"]) or (not is_hidden and matches(parts[1:], wanted))
+    return not is_hidden and fnmatch.fnmatchcase(parts[0], wanted[0]) and matches(parts[1:], wanted[1:])

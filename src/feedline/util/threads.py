@@ -1,12 +1,15 @@
 """Overlaps calls that wait for storage."""
 
 import contextlib
+import functools
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
+from contextlib import nullcontext
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -60,3 +63,17 @@ def in_order(
             while place not in early:
                 early.update([next(done)])
             yield early.pop(place)
+
+
+__all__ = ["as_finished", "cached_property", "in_order"]
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property  # noqa: TID251
+else:
+
+    class cached_property(functools.cached_property):  # noqa: TID251
+        """Without the lock that all instances share: a child forked while a thread held it would wait for ever."""
+
+        def __init__(self, function: Callable[[Any], Any]) -> None:
+            super().__init__(function)
+            self.lock = nullcontext()

@@ -16,7 +16,7 @@ from feedline.sampling.order import Indices
 from feedline.sources.adapters import reader_for
 from feedline.sources.encoded import EncodedImageReader
 from feedline.sources.protocol import Reader, Run, Source, Watch, as_array
-from feedline.storage.objects import Spans
+from feedline.storage import ByteRanges
 
 
 class Probe(Source):
@@ -60,7 +60,7 @@ class _ProbeReader(Reader):
                 self._read(sample, findings)
         return findings
 
-    def spans(self, indices: Indices) -> list[Spans]:
+    def spans(self, indices: Indices) -> list[ByteRanges]:
         return self._inner.spans(indices + self._first)
 
     def name(self, index: int) -> str:

@@ -8,7 +8,7 @@ from feedline.errors import ConfigError
 from feedline.image.translate.recognize import Transform
 from feedline.sources.tars import Tars
 from feedline.sources.tars.own_index import OwnIndex
-from feedline.storage import Object, Storage
+from feedline.storage import Storage, StoredObject
 from feedline.util.threads import as_finished
 
 
@@ -20,7 +20,7 @@ def open_sound(bad: list[Bad], pattern: str, transform: Transform) -> Tars:
     storage = Storage()
     shards = storage.expand(pattern)
 
-    def fault_of(shard: Object, _: threading.Event) -> str | None:
+    def fault_of(shard: StoredObject, _: threading.Event) -> str | None:
         """A lost connection is raised, since it says nothing about the shard."""
         try:
             OwnIndex(storage, [shard])
@@ -28,7 +28,7 @@ def open_sound(bad: list[Bad], pattern: str, transform: Transform) -> Tars:
             return str(error).removeprefix(shard.url).strip().removeprefix("is ")
         return None
 
-    faults: dict[Object, str | None] = {}
+    faults: dict[StoredObject, str | None] = {}
     with output.progress("Indexing", len(shards)) as advance:
         for shard, fault in as_finished(fault_of, shards):
             faults[shard] = fault

@@ -16,7 +16,7 @@ from feedline.image.augment.effects import Picture
 from feedline.image.geometry import fixed_size
 from feedline.image.renderer import Renderer
 from feedline.sampling.keys import Draws
-from feedline.util.lazy import cached_property
+from feedline.util.threads import cached_property
 
 Size = tuple[int, int] | None  # height and width; None where they depend on the image
 

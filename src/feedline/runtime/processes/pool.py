@@ -26,7 +26,7 @@ from feedline.runtime.processes.worker import GRACE_SECONDS, Assignment, serve
 from feedline.runtime.samplewise import BETWEEN_SAMPLES, name_batch
 from feedline.runtime.work import Work
 from feedline.sampling.plan import Step
-from feedline.storage.supply import Supply
+from feedline.storage.prefetch import PrefetchedBytes
 
 _SMALLEST_SHARED = 1 << 20
 
@@ -56,7 +56,7 @@ class Processes:
             raise
         self._turns = itertools.cycle(self._workers)
 
-    def submit(self, step: Step, supply: Supply | None) -> Coming:
+    def submit(self, step: Step, supply: PrefetchedBytes | None) -> Coming:
         return next(self._turns).request(step, supply)
 
     def close(self) -> None:
@@ -73,7 +73,7 @@ class _Link:
     def __init__(self, work: Work, context: Any, assignment: Assignment, number: int, offsets: dict[int, int]) -> None:
         self._work, self._number, self._progress = work, number, assignment.progress
         self._expected: SimpleQueue[tuple[Step, Pending] | None] = SimpleQueue()
-        self._outbox: SimpleQueue[bytes | Supply | None] = SimpleQueue()
+        self._outbox: SimpleQueue[bytes | PrefetchedBytes | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._parcel = _Parcel(assignment, context.get_start_method())
         self.channel, theirs = Channel.open()
@@ -95,7 +95,7 @@ class _Link:
             self._threads.append(threading.Thread(target=job, name=self._process.name, daemon=True))
             self._threads[-1].start()
 
-    def request(self, step: Step, supply: Supply | None) -> Coming:
+    def request(self, step: Step, supply: PrefetchedBytes | None) -> Coming:
         pending = Pending()
         self._expected.put((step, pending))
         self._outbox.put(pickle.dumps((step, supply is not None), pickle.HIGHEST_PROTOCOL))
@@ -120,13 +120,13 @@ class _Link:
     def _send(self) -> None:
         with contextlib.suppress(OSError):  # the receiver reports a dead worker, at that worker's batch
             while (data := self._outbox.get()) is not None:
-                if isinstance(data, Supply):
+                if isinstance(data, PrefetchedBytes):
                     self._send_supply(data)
                 else:
                     self.channel.send_bytes(data)
                 del data  # or an idle thread would hold on to what was fetched
 
-    def _send_supply(self, supply: Supply) -> None:
+    def _send_supply(self, supply: PrefetchedBytes) -> None:
         parcel, pieces = supply.pack()
         self.channel.send_bytes(pickle.dumps(parcel, pickle.HIGHEST_PROTOCOL))
         self.channel.send_pieces(pieces)
@@ -163,7 +163,7 @@ class _Link:
         )
         return WorkerError(f"Worker {self._number} {how} while working on {self._busy_with(step)}; {remedy}.")
 
-    def _busy_with(self, step: Step, supply: Supply | None = None) -> str:
+    def _busy_with(self, step: Step, supply: PrefetchedBytes | None = None) -> str:
         stalled = None if supply is None else supply.stalled_sample()
         index = self._progress[self._number] if stalled is None else stalled
         return name_batch(step) if index == BETWEEN_SAMPLES else self._work.reader.name(index)

@@ -34,7 +34,7 @@ from feedline.sampling.order import Order
 from feedline.sampling.plan import Step
 from feedline.sources.adapters import reader_for
 from feedline.sources.protocol import Reader
-from feedline.storage.supply import Supply, supplied
+from feedline.storage.prefetch import PrefetchedBytes, using_prefetched
 
 GRACE_SECONDS = 0.25  # to finish up after the loader has hung up
 
@@ -68,12 +68,12 @@ def serve(end: socket.socket, assignment: Assignment | None, number: int, count:
             if has_supply:
                 if (parcel := inbox.get()) is None or (data := inbox.get()) is None:
                     break
-                supply = Supply.unpack(pickle.loads(parcel), data)
+                supply = PrefetchedBytes.unpack(pickle.loads(parcel), data)
             place = "the start of a worker"
             try:
                 worker = worker or _Worker(source, number, count, step)
                 place = f"sending the batch of {name_batch(step)}"
-                with supplied(supply):
+                with using_prefetched(supply):
                     channel.send(worker.batch(step))
             except Exception as error:
                 channel.send(Failure.of(error, place, f"worker {number}"))

@@ -19,7 +19,7 @@ from feedline.sources.folder.labels import Labels, label_by_name
 from feedline.sources.folder.listing import Listing
 from feedline.sources.folder.skipped import some
 from feedline.sources.protocol import Reader, Source
-from feedline.util.lazy import cached_property
+from feedline.util.threads import cached_property
 
 _log = logging.getLogger("feedline")
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from feedline.sources.folder.directory import IMAGE_ENDINGS, is_hidden, unpacked
 from feedline.sources.folder.scan import Tree
-from feedline.util.lazy import cached_property
+from feedline.util.threads import cached_property
 
 # What a name without its ending may stand for. With its ending, it may be any file.
 ENDINGS = (*IMAGE_ENDINGS, ".gif", ".jfif", ".jpe", ".avif", ".jp2", ".pbm", ".pnm", ".tga")

@@ -13,7 +13,7 @@ from feedline.image.renderer import Paths
 from feedline.sampling.order import Indices
 from feedline.sources.folder.skipped import Skipped
 from feedline.sources.protocol import digest
-from feedline.util.lazy import cached_property
+from feedline.util.threads import cached_property
 
 
 @dataclass(frozen=True, eq=False, repr=False)

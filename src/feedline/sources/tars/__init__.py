@@ -22,7 +22,7 @@ from feedline.sources.tars.published import PublishedIndex
 from feedline.sources.tars.readers import TarImageReader, TarReader
 from feedline.sources.tars.samples import Samples, value_of
 from feedline.storage import Storage
-from feedline.util.lazy import cached_property
+from feedline.util.threads import cached_property
 
 _Path = str | os.PathLike[str]
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from feedline.errors import warn
 from feedline.sources.tars.format import PAGE_SAMPLES, Summary, is_sound
-from feedline.storage import Object, Storage, StorageError
-from feedline.storage.supply import supplied
+from feedline.storage import Storage, StorageError, StoredObject
+from feedline.storage.prefetch import using_prefetched
 from feedline.util.cache import cache_directory
 from feedline.util.files import building
 
@@ -24,7 +24,7 @@ class Index:
     summaries: list[Summary]
     has_remote_points = False
 
-    def __init__(self, storage: Storage, shards: Sequence[Object]) -> None:
+    def __init__(self, storage: Storage, shards: Sequence[StoredObject]) -> None:
         self.storage, self.shards = storage, shards
         self._pages: dict[Page, bytes] = {}
         self._kept_bytes = 0
@@ -49,7 +49,7 @@ class Index:
     def prepare(self, pages: Iterable[Page]) -> None:
         """Do now, side by side, what the first use of each of these would wait for."""
 
-    def points(self, shard: int) -> Object | None:
+    def points(self, shard: int) -> StoredObject | None:
         """The file of the shard's seek points, if it has one."""
         return None
 
@@ -87,7 +87,7 @@ class Index:
         page = None
         if lock := self._lock_path(shard, number):
             # Read-ahead may be waiting for this lock, so nothing under it may wait for read-ahead.
-            with building(lock), supplied(None):
+            with building(lock), using_prefetched(None):
                 page = self._read_page(shard, number)  # another process may have seen to it
                 if page is None:
                     self._restore(shard, number)
@@ -124,7 +124,7 @@ def _scratch() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix="feedline-")
 
 
-def seek_namespace(shards: Sequence[Object]) -> str:
+def seek_namespace(shards: Sequence[StoredObject]) -> str:
     """Named after their common folder, so that other choices of its shards find the same seek points."""
     shared = os.path.commonprefix([shard.url for shard in shards])  # noqa: RUF071
     return f"tars:{shared.rpartition('/')[0]}"

@@ -13,7 +13,7 @@ from feedline.sources.protocol import digest
 from feedline.sources.tars.format import Summary, Unreadable, pack_manifest, unpack_manifest
 from feedline.sources.tars.index import Index, index_folder, lock_for, writable
 from feedline.sources.tars.scanning import PointsOf, scan
-from feedline.storage import Object, Storage, StorageError
+from feedline.storage import Storage, StorageError, StoredObject
 from feedline.util.files import building
 from feedline.util.threads import as_finished
 
@@ -29,7 +29,7 @@ class OwnIndex(Index):
     def __init__(
         self,
         storage: Storage,
-        shards: Sequence[Object],
+        shards: Sequence[StoredObject],
         track: Track = iter,
         points_of: PointsOf | None = None,
         again: bool = False,
@@ -100,7 +100,7 @@ class OwnIndex(Index):
     def _restore(self, shard: int, number: int) -> None:
         self._scan(shard)
 
-    def _load(self, path: str, shards: Sequence[Object]) -> list[Summary] | None:
+    def _load(self, path: str, shards: Sequence[StoredObject]) -> list[Summary] | None:
         """None unless they are there, sound, and of just these versions."""
         with contextlib.suppress(StorageError, Unreadable):
             summaries = unpack_manifest(self.storage.get(path) or b"")

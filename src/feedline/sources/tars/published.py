@@ -12,9 +12,8 @@ from feedline.sources.tars.format import PAGE_SAMPLES, Summary, TooNew, Unreadab
 from feedline.sources.tars.index import Index, Page, index_folder, writable
 from feedline.sources.tars.own_index import Track
 from feedline.sources.tars.scanning import PointsOf, scan
-from feedline.storage import Object, Storage, StorageError, check_path, is_url, shown
-from feedline.util.lazy import cached_property
-from feedline.util.threads import as_finished
+from feedline.storage import Storage, StorageError, StoredObject, check_path, is_url, shown
+from feedline.util.threads import as_finished, cached_property
 
 _MANIFEST = "tars.manifest"
 _PAGES_A_COPY = 32
@@ -23,14 +22,14 @@ _PAGES_A_COPY = 32
 class PublishedIndex(Index):
     """The pages of a remote one are copied to the cache directory, a few at a time, as they are needed."""
 
-    def __init__(self, storage: Storage, shards: Sequence[Object], place: Any) -> None:
+    def __init__(self, storage: Storage, shards: Sequence[StoredObject], place: Any) -> None:
         super().__init__(storage, shards)
         self._place = _checked(place)
         self._remedy = f"publish the index with: feedline index SHARDS --publish {shown(self._place)}"
         listed = _Listed(self._manifest())
         self.summaries = [self._summary_of(shard, listed) for shard in shards]
         self._copies = writable(index_folder()) if is_url(self._place) else None
-        self._points: dict[int, Object | None] = {}
+        self._points: dict[int, StoredObject | None] = {}
         self.has_remote_points = is_url(self._place) and any(summary.has_points for summary in self.summaries)
 
     def prepare(self, pages: Iterable[Page]) -> None:
@@ -45,7 +44,7 @@ class PublishedIndex(Index):
         for _ in as_finished(lambda job, _: job(), jobs, threads=32):
             pass
 
-    def points(self, shard: int) -> Object | None:
+    def points(self, shard: int) -> StoredObject | None:
         summary = self.summaries[shard]
         if shard not in self._points:
             found = None
@@ -73,7 +72,7 @@ class PublishedIndex(Index):
             remedy = "upgrade Feedline." if isinstance(problem, TooNew) else self._remedy
             raise ConfigError(f"The index at {shown(self._place)} {problem}; {remedy}") from None
 
-    def _summary_of(self, shard: Object, listed: "_Listed") -> Summary:
+    def _summary_of(self, shard: StoredObject, listed: "_Listed") -> Summary:
         summary = listed.find(shard)
         if summary is None:
             raise ConfigError(f"The index at {shown(self._place)} does not list {shard.url}; {self._remedy}")
@@ -111,7 +110,7 @@ class _Listed:
     def __init__(self, summaries: list[Summary]) -> None:
         self._by_name = {summary.name: summary for summary in summaries}
 
-    def find(self, shard: Object) -> Summary | None:
+    def find(self, shard: StoredObject) -> Summary | None:
         """Of those that share the longest ending with it, the last to be published with its size, else any."""
         if shard.url in self._by_name:
             return self._by_name[shard.url]
@@ -136,7 +135,7 @@ def _endings(path: str) -> Iterator[str]:
 
 
 def publish(
-    storage: Storage, shards: Sequence[Object], place: str, points_of: PointsOf | None, track: Track, again: bool
+    storage: Storage, shards: Sequence[StoredObject], place: str, points_of: PointsOf | None, track: Track, again: bool
 ) -> list[Summary]:
     """Files are named by their contents and the manifest goes last, so jobs may read the old index meanwhile.
 

@@ -17,7 +17,7 @@ from feedline.sources.protocol import Field, Layout, Reader, Run
 from feedline.sources.tars.fields import Fields
 from feedline.sources.tars.names import kind_of
 from feedline.sources.tars.samples import Place, Samples, value_of
-from feedline.storage import Object, Spans
+from feedline.storage import ByteRanges, StoredObject
 
 
 class TarReader(Reader):
@@ -29,10 +29,10 @@ class TarReader(Reader):
         self._fields: Fields = dataset._fields
         self.is_remote = self._samples.is_remote
 
-    def spans(self, indices: Indices) -> list[Spans]:
+    def spans(self, indices: Indices) -> list[ByteRanges]:
         samples, image = self._samples, self._fields.image
         samples.prepare(indices.tolist())
-        numbers: dict[Object, int] = {}
+        numbers: dict[StoredObject, int] = {}
         found = []
         for row, index in enumerate(indices.tolist()):
             with contextlib.suppress(SampleError):  # raised when its turn comes
@@ -43,7 +43,7 @@ class TarReader(Reader):
                 for source, start, stop in wanted:
                     if source.is_remote:
                         found.append((row, numbers.setdefault(source, len(numbers)), start, stop))
-        return [Spans(samples.index.storage, list(numbers), *np.array(found, np.int64).reshape(-1, 4).T)]
+        return [ByteRanges(samples.index.storage, list(numbers), *np.array(found, np.int64).reshape(-1, 4).T)]
 
     def name(self, index: int) -> str:
         return f"sample {index} ({self._samples.describe(index)})"

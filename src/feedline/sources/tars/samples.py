@@ -18,8 +18,8 @@ from feedline.sources.tars.fields import URL, Choice, decode
 from feedline.sources.tars.format import CHECKED_BYTES, NO_VALUE, PAGE_SAMPLES, Member, folded, members_in, word_sum
 from feedline.sources.tars.headers import BLOCK, END, Malformed, padded, read_header
 from feedline.sources.tars.index import Index, seek_namespace
-from feedline.storage import Object, StorageError
-from feedline.util.lazy import cached_property
+from feedline.storage import StorageError, StoredObject
+from feedline.util.threads import cached_property
 
 
 class Place(NamedTuple):
@@ -35,7 +35,7 @@ class Place(NamedTuple):
 class Label(NamedTuple):
     """Names a member. Its headers are parsed only if someone asks."""
 
-    shard: Object
+    shard: StoredObject
     headers: bytes | memoryview
 
     @property
@@ -141,7 +141,7 @@ class Samples:
                 image.seek_entry = self.index.storage.read(file, member.value, member.value + member.point_bytes)
         return image
 
-    def points_file(self, shard: int, member: Member) -> Object | None:
+    def points_file(self, shard: int, member: Member) -> StoredObject | None:
         file = self.index.points(shard) if member.point_bytes else None
         return file if file and 0 <= member.value <= file.size - member.point_bytes else None
 

@@ -13,7 +13,7 @@ from feedline.errors import ConfigError
 from feedline.sources.tars import names
 from feedline.sources.tars.format import CHECKED_BYTES, NO_VALUE, Member, Summary, folded, pack_pages, word_sum
 from feedline.sources.tars.headers import BLOCK, END, Header, Malformed, is_header, padded, read_header
-from feedline.storage import Object, Storage
+from feedline.storage import Storage, StoredObject
 
 PointsOf = Callable[[bytes], bytes]  # given a JPEG; what it returns is kept as that member's seek points
 
@@ -44,7 +44,7 @@ class Stopped(Exception):
 
 
 def scan(
-    storage: Storage, shard: Object, points_of: PointsOf | None = None, stop: threading.Event | None = None
+    storage: Storage, shard: StoredObject, points_of: PointsOf | None = None, stop: threading.Event | None = None
 ) -> Scanned:
     with storage.open(shard) as file:
         _refuse_compressed(shard, file.read(BLOCK))
@@ -58,7 +58,7 @@ def scan(
             ) from None
 
 
-def _refuse_compressed(shard: Object, start: bytes) -> None:
+def _refuse_compressed(shard: StoredObject, start: bytes) -> None:
     if len(start) == BLOCK and is_header(start):
         return
     for magic, program in _DECOMPRESSORS.items():
@@ -72,7 +72,7 @@ def _refuse_compressed(shard: Object, start: bytes) -> None:
 
 
 class _Scanner:
-    def __init__(self, file: BinaryIO, shard: Object, points_of: PointsOf | None, stop: threading.Event) -> None:
+    def __init__(self, file: BinaryIO, shard: StoredObject, points_of: PointsOf | None, stop: threading.Event) -> None:
         self._file, self._shard, self._points_of, self._stop = file, shard, points_of, stop
         self._place = self._start = 0
         self._name: str | None = None
