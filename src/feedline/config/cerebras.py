@@ -1,4 +1,4 @@
-"""The `params.yaml` of the Cerebras Model Zoo's MNIST model, in its flat layout and in its `trainer:` layout."""
+"""Reads the `params.yaml` of the Cerebras Model Zoo's MNIST model, in its flat and its `trainer:` layout."""
 
 import os
 from typing import Any, Literal
@@ -6,11 +6,9 @@ from typing import Any, Literal
 import torch
 from torchvision import transforms
 
-from feedline.config.document import Document
-from feedline.config.place import Keys, Place
-from feedline.config.signatures import Signature
-from feedline.config.targets import Mode, prepare
-from feedline.config.values import fit
+from feedline.config.arguments import coerce
+from feedline.config.document import Document, Keys, Location
+from feedline.config.targets import BuildOptions, prepare
 from feedline.errors import warn, whole_number
 from feedline.sources.arrays.fake import Fake
 from feedline.sources.arrays.mnist import MNIST
@@ -25,29 +23,34 @@ _HALF_TYPES = Literal["float16", "bfloat16", "cbfloat16"]
 
 
 def section_keys(document: Document, section: Any) -> Keys | None:
-    """Where the `trainer:` layout keeps what the flat one calls `section`."""
+    """Return the keys under which the `trainer:` layout keeps what the flat layout calls `section`, if it does."""
     if not isinstance(section, str) or document.has(section):
         return None
     for inner in _UNDER_TRAINER.get(section, []):
         keys = ("trainer", *inner)
         if document.has(*keys, 1):
-            raise document.place.at(*keys).error(f"it lists several; choose one, as in section='{'.'.join(keys)}.0'.")
+            raise document.location.at(*keys).error(
+                f"it lists several; choose one, as in section='{'.'.join(keys)}.0'."
+            )
         if document.has(*keys):
             return (*keys, 0) if document.has(*keys, 0) else keys
     return None
 
 
 def is_input(config: dict[Any, Any], keys: Keys) -> bool:
+    """Tell whether a section is a Cerebras input section, and not the config of a `Loader` under such a name."""
     is_named_so = "data_processor" in config or bool(_SECTIONS.intersection(keys[-2:]))
     return is_named_so and not config.keys() & {"_target_", "dataset"}
 
 
-def loader_arguments(document: Document, config: dict[Any, Any], place: Place) -> dict[str, Any]:
-    def setting(kind: Any, *keys: str) -> Any:
-        return fit(document.read(keys), kind | None, document.place.at(*keys)) if document.has(*keys) else None
+def loader_arguments(document: Document, config: dict[Any, Any], location: Location) -> dict[str, Any]:
+    """Return the arguments of a `Loader`. The seed and the precision stand outside the input section."""
 
-    call = prepare(Signature(mnist_input), config, place, Mode())
-    if place.keys[:1] == ("trainer",):
+    def setting(kind: Any, *keys: str) -> Any:
+        return coerce(document.read(keys), kind | None, document.location.at(*keys)) if document.has(*keys) else None
+
+    call = prepare(mnist_input, config, location, BuildOptions())
+    if location.keys[:1] == ("trainer",):
         precision = "trainer", "init", "precision"
         half, seed = setting(_HALF_TYPES, *precision, "fp16_type"), setting(int, "trainer", "init", "seed")
         # Here the section's own to_float16 is deprecated, and has no effect.
@@ -57,11 +60,11 @@ def loader_arguments(document: Document, config: dict[Any, Any], place: Place) -
         half, seed = setting(_HALF_TYPES, "model", "fp16_type"), setting(int, "runconfig", "seed")
         half = half or ("bfloat16" if setting(bool, "model", "use_bfloat16") else None)
     call.named.setdefault("use_bfloat16", half in ("bfloat16", "cbfloat16"))
-    is_evaluation = bool(_EVALUATION.intersection(place.keys[-2:]))
+    is_evaluation = bool(_EVALUATION.intersection(location.keys[-2:]))
     call.named["split"] = call.named.get("split") or ("val" if is_evaluation else "train")
     if is_evaluation:
         call.named["shuffle"] = False
-    arguments: dict[str, Any] = call.run(mnist_input)
+    arguments: dict[str, Any] = call.run()
     return arguments | {"seed": seed or 0}
 
 
@@ -79,7 +82,7 @@ def mnist_input(
     use_fake_data: bool = False,
     fake_data_seed: int | None = None,
 ) -> dict[str, Any]:
-    """Its parameters are the keys of an input section, and its result the arguments of a `Loader`."""
+    """The parameters are the keys of an input section, and the result is the arguments of a `Loader`."""
     whole_number("batch_size", batch_size, 1)
     dtype = torch.float32
     if to_float16 and torch.cuda.is_available():
