@@ -4,8 +4,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.image.decoding import InMemory
 from feedline.image.recipe import Geometry
-from feedline.image.reference import InMemory
 
 class PackState(enum.Enum):
     LOADED = 0

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import feedline
 from feedline.cli import app
-from feedline.image import seek_store
+from feedline.image import seek_cache
 from feedline.sources.tars import own_index
 
 LARGE = (320, 240)  # enough to get seek points
@@ -30,7 +30,7 @@ def report(*arguments, status=0):
 
 def first_epoch(dataset):
     """Its batches, and how many JPEGs found and lacked their seek points, in a process that knows nothing yet."""
-    seek_store._stores.clear()
+    seek_cache._stores.clear()
     with feedline.Loader(dataset, 4, num_workers=0) as loader:
         batches = [rows(batch) for batch in loader]
     store = dataset._reader(None).store

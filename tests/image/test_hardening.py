@@ -18,7 +18,7 @@ from torch.utils.data import default_collate
 
 import feedline
 from feedline import Loader
-from feedline.image import seek_store
+from feedline.image import seek_cache
 from feedline.util.threads import cached_property
 
 COUNT, SIZE = 12, (200, 160)  # large enough to get a seek index
@@ -181,8 +181,8 @@ def test_a_forked_child_goes_on_past_the_batches_that_were_ready(source, collate
 
 def test_the_loaders_threads_share_an_index_while_it_is_recorded_and_published(source, right, monkeypatch):
     """`make races` runs this under ThreadSanitizer."""
-    monkeypatch.setattr(seek_store, "_PUBLISH_AT_BYTES", 1)
-    monkeypatch.setattr(seek_store, "_SECONDS_BETWEEN_REFRESHES", 0)
+    monkeypatch.setattr(seek_cache, "_PUBLISH_AT_BYTES", 1)
+    monkeypatch.setattr(seek_cache, "_SECONDS_BETWEEN_REFRESHES", 0)
     with ThreadPoolExecutor(3) as loaders:
         assert list(loaders.map(partial(epoch, num_workers=4), [source] * 9)) == [right] * 9
 

@@ -15,7 +15,7 @@ from torchvision import transforms as T
 
 import feedline
 from feedline import ImageFolder, Loader, SampleError
-from feedline.image import reference
+from feedline.image import rendering
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*which is slower", "ignore:.*native extension is not in use")
 
@@ -270,7 +270,7 @@ def test_turned_jpegs_stay_native_and_draw_the_crops_of_upright_ones(tmp_path):
     upright = [saved(pillows(data, True), "BMP") for data in files]
     transform = T.Compose([T.RandomResizedCrop(24), T.RandomHorizontalFlip(), T.PILToTensor()])
     expected = outcomes(ImageFolder(folder_of(tmp_path / "upright", upright), transform))
-    with mock.patch.object(reference, "open_rgb", side_effect=AssertionError("left to Pillow")):
+    with mock.patch.object(rendering, "open_rgb", side_effect=AssertionError("left to Pillow")):
         found = outcomes(ImageFolder(folder_of(tmp_path / "turned", files), transform, exif=True))
     assert torch.equal(torch.stack(found), torch.stack(expected))
 

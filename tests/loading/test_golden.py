@@ -12,7 +12,7 @@ from torch.utils import data
 from torchvision import transforms as T
 
 import feedline
-from feedline.image.geometry import resolve
+from feedline.image.recipe import resolve
 from feedline.image.translate.recognize import recognize
 from feedline.sampling.order import Order
 

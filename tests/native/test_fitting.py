@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from support.native import without_pillow
 
-from feedline.image import recipe, reference
-from feedline.image.renderer import Renderer
+from feedline.image import recipe
+from feedline.image.decoding import to_image, to_pixels
+from feedline.image.rendering import Renderer, apply_with_pillow
 
 GEOMETRIES = [
     (recipe.RandomResizedCrop(9, 7, (0.08, 1.0), (0.5, 2.0), "random", 0),),
@@ -28,7 +29,7 @@ def test_the_extension_gives_the_references_pixels(geometry, channels):
     rng, renderer = np.random.default_rng(0), Renderer(geometry)
     for key in range(100):
         pixels = rng.integers(0, 256, (*rng.integers(5, 50, 2), channels), np.uint8)
-        expected = reference.to_pixels(reference.apply(geometry, reference.to_image(pixels), key))
+        expected = to_pixels(apply_with_pillow(geometry, to_image(pixels), key))
         with without_pillow():
             assert np.array_equal(renderer.array(pixels, key).transpose(1, 2, 0), expected)
 

@@ -30,9 +30,9 @@ from support.odd_jpegs import odd_jpeg
 from feedline import _native
 from feedline.errors import SampleError
 from feedline.image import recipe
-from feedline.image.geometry import resolve
-from feedline.image.renderer import Renderer
-from feedline.image.seek_store import SeekStore
+from feedline.image.recipe import resolve
+from feedline.image.rendering import Renderer
+from feedline.image.seek_cache import SeekStore
 
 SUBSAMPLINGS = ["4:4:4", "4:2:2", "4:2:0"]
 

@@ -29,8 +29,10 @@ from support.native import (
 
 from feedline.errors import SampleError
 from feedline.image import recipe
-from feedline.image.renderer import Paths, Renderer, native_missing
-from feedline.image.seek_store import SeekStore
+from feedline.image.decoding import Paths
+from feedline.image.extension import native_missing
+from feedline.image.rendering import Renderer
+from feedline.image.seek_cache import SeekStore
 
 SMALL = (recipe.RandomResizedCrop(21, 35, (0.08, 1.0), (0.75, 1.33), "bilinear", 0), recipe.RandomFlip(False, 0.5, 1))
 
@@ -282,7 +284,7 @@ def test_python_runs_while_a_call_is_under_way(tmp_path):
 def test_daemon_threads_inside_a_call_do_not_spoil_the_exit(tmp_path):
     code = """
         import threading, time
-        from feedline.image.seek_store import SeekStore
+        from feedline.image.seek_cache import SeekStore
 
         class SlowExit:
             def __del__(self, sleep=time.sleep):
@@ -303,8 +305,8 @@ def test_daemon_threads_inside_a_call_do_not_spoil_the_exit(tmp_path):
 
 def test_without_the_extension_the_reason_is_given_and_the_pixels_are_the_same(tmp_path):
     code = """
-        from feedline.image.renderer import native_missing
-        from feedline.image.seek_store import SeekStore
+        from feedline.image.extension import native_missing
+        from feedline.image.seek_cache import SeekStore
 
         sys.modules["feedline._native"] = None
         store = SeekStore.of("none")

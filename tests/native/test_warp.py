@@ -9,9 +9,9 @@ from PIL import Image
 from support.native import instructions
 
 from feedline import _native
-from feedline.image.augment import warp
+from feedline.image.augment import effects
 from feedline.image.augment.effects import as_pixels
-from feedline.image.reference import to_image
+from feedline.image.decoding import to_image
 
 FILL = (7, 130, 255)
 
@@ -35,15 +35,17 @@ def test_warps_give_pillows_pixels(channels, resampling):
             shifts = (1, 0, amount * width, 0, 1, 0), (1, 0, 0, 0, 1, amount * height)
             for matrix in *shears, *shifts, tuple(rng.uniform(-2, 2, 6)), (1e12, 0, 0, 0, 1, 0):
                 expected = image.transform(image.size, Image.Transform.AFFINE, matrix, resampling, fillcolor=fill)
-                assert np.array_equal(as_pixels(warp.affine(pixels, matrix, resampling, FILL)), as_pixels(expected))
+                assert np.array_equal(as_pixels(effects.affine(pixels, matrix, resampling, FILL)), as_pixels(expected))
             expected = image.rotate(180 * amount, resampling, fillcolor=fill)
-            assert np.array_equal(as_pixels(warp.rotate(pixels, 180 * amount, resampling, FILL)), as_pixels(expected))
+            assert np.array_equal(
+                as_pixels(effects.rotate(pixels, 180 * amount, resampling, FILL)), as_pixels(expected)
+            )
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere Pillow may use fused multiply-adds")
 def test_the_native_warp_is_the_one_in_use():
     pixels = np.zeros((4, 4, 3), np.uint8)
-    assert isinstance(warp.rotate(pixels, 10, Image.Resampling.BICUBIC, FILL), np.ndarray)
+    assert isinstance(effects.rotate(pixels, 10, Image.Resampling.BICUBIC, FILL), np.ndarray)
 
 
 def test_bad_arguments_are_refused():

@@ -18,7 +18,7 @@ from torchvision import transforms as T
 
 import feedline
 from feedline import Loader
-from feedline.image.renderer import Paths
+from feedline.image.decoding import Paths
 from feedline.ranks import resources as cores
 from feedline.sources.folder.listing import Listing
 

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from feedline import _native
-from feedline.image import recipe, reference
-from feedline.image.renderer import Paths, Renderer
+from feedline.image import decoding, recipe, rendering
+from feedline.image.decoding import Paths
+from feedline.image.rendering import Renderer
 
 TRAINING = (
     recipe.RandomResizedCrop(224, 224, (0.08, 1.0), (3 / 4, 4 / 3), "bilinear", 0),
@@ -63,7 +64,7 @@ def picture(width, height, seed=0, noise=40, channels=3):
 def encoded(pixels, kind="JPEG", **options):
     buffer = io.BytesIO()
     with mock.patch("PIL.ImageFile.MAXBLOCK", 2**22):  # optimised tables need room for the whole file
-        reference.to_image(pixels).save(buffer, kind, **options)
+        decoding.to_image(pixels).save(buffer, kind, **options)
     return buffer.getvalue()
 
 
@@ -80,8 +81,8 @@ def packed(paths):
 
 def oracle(geometry, image, key):
     """(C, H, W), from a path or from pixels."""
-    image = reference.open_rgb(image) if isinstance(image, str) else reference.to_image(image)
-    return reference.to_pixels(reference.apply(geometry, image, key)).transpose(2, 0, 1)
+    image = decoding.open_rgb(image) if isinstance(image, str) else decoding.to_image(image)
+    return decoding.to_pixels(rendering.apply_with_pillow(geometry, image, key)).transpose(2, 0, 1)
 
 
 def assert_same(actual, expected):
@@ -101,7 +102,7 @@ def instructions(vectorised):
 def without_pillow():
     """Makes the reference path fail, so that a result proves that the extension made it."""
     refuse = mock.Mock(side_effect=AssertionError("the sample was left to Pillow"))
-    return mock.patch.multiple(reference, open_rgb=refuse, apply=refuse)
+    return mock.patch.multiple(rendering, open_rgb=refuse, apply_with_pillow=refuse)
 
 
 def assert_native_equals_oracle(path, geometry, key, store):

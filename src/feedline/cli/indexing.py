@@ -11,7 +11,7 @@ from feedline.cli import opening, output
 from feedline.cli.parts import holders_of
 from feedline.errors import ConfigError, warn
 from feedline.image.extension import native_missing
-from feedline.image.seek_store import SeekStore
+from feedline.image.seek_cache import SeekStore
 from feedline.sources.adapters import reader_for
 from feedline.sources.folder import ImageFolder
 from feedline.sources.folder.image_files import ImageFileReader

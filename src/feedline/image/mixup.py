@@ -1,15 +1,16 @@
 """Mixup and CutMix, with timm's arguments and Feedline's keys."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from feedline.errors import ConfigError, whole_number
-from feedline.image.mixing import Mix, mix_batch
 from feedline.sampling.keys import Draws, derive, word
 from feedline.sampling.plan import Step
 
@@ -47,14 +48,16 @@ class Mixup:
         self.num_classes = num_classes
         self.multi_label = multi_label
         self.mixup_enabled = True
-        self._mixer(0)
+        self.__feedline_keyed__(0)
 
     def __call__(self, images: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Mix a copy of one batch outside a loader, drawing from torch's generator."""
         key = int(torch.randint(2**62, (), device="cpu"))
-        return self._mixer(0).mix(images.clone(), labels, key, [word(key, row) for row in range(len(images))])
+        return self.__feedline_keyed__(0).mix(
+            images.clone(), labels, key, [word(key, row) for row in range(len(images))]
+        )
 
-    def _mixer(self, seed: int) -> "Mixer":
+    def __feedline_keyed__(self, seed: int) -> "Mixer":
         if self.mode not in _MODES:
             raise ConfigError(f"mode={self.mode!r} is not a Mixup mode; use one of {', '.join(_MODES)}.")
         mixer = Mixer(
@@ -75,6 +78,11 @@ class Mixup:
                 "mixup_alpha=0 and cutmix_alpha=0 leave nothing to mix with; make one positive, or pass prob=0."
             )
         return mixer
+
+
+class Blend(NamedTuple):
+    share: float  # of the sample's own label, and without a box of its own pixels
+    box: tuple[slice, slice] | None = None  # the rows and columns that come from the partner
 
 
 @dataclass(frozen=True)
@@ -117,18 +125,18 @@ class Mixer:
             mixes = [drawn[key] for key in keys]
         return mix_batch(images, labels, mixes, self.classes, self.smoothing, self.multi_label)
 
-    def _draw(self, key: int, size: Sequence[int]) -> Mix:
+    def _draw(self, key: int, size: Sequence[int]) -> Blend:
         draws = Draws(key, 0)
         if draws.uniform() >= self.probability:
-            return Mix(1.0)
+            return Blend(1.0)
         switches = draws.uniform() < self.switch_probability
         if not (self.cutmix_alpha and (switches or not self.mixup_alpha)):
-            return Mix(_symmetric_beta(self.mixup_alpha, draws))
+            return Blend(_symmetric_beta(self.mixup_alpha, draws))
         share = _symmetric_beta(self.cutmix_alpha, draws)
         rows, columns = (self._span(side, share, draws) for side in size)
         if self.corrects or self.sides is not None:
             share = 1 - (rows.stop - rows.start) * (columns.stop - columns.start) / math.prod(size)
-        return Mix(share, (rows, columns))
+        return Blend(share, (rows, columns))
 
     def _span(self, side: int, share: float, draws: Draws) -> slice:
         if self.sides is not None:
@@ -167,3 +175,77 @@ def _sides(minmax: Any) -> tuple[float, float]:
         raise ConfigError(f"cutmix_minmax={minmax!r} is not a pair; use two fractions of a side, such as (0.2, 0.8).")
     longest = _number("cutmix_minmax[1]", minmax[1], 1)
     return _number("cutmix_minmax[0]", minmax[0], longest), longest
+
+
+_CHUNK_BYTES = 1 << 19  # so that the intermediate results stay in the processor's cache
+
+
+def mix_batch(
+    images: torch.Tensor,
+    labels: torch.Tensor,
+    mixes: Sequence[Blend],
+    classes: int,
+    smoothing: float,
+    multi_label: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Mix `images` in place. Partners are half a batch apart; an odd last row takes from the first."""
+    count, half = len(images), len(images) // 2
+    targets = _dense_targets(labels, count, classes, smoothing, multi_label)
+    if count > 1 and any(mix != Blend(1.0) for mix in mixes):
+        exact = images if images.is_floating_point() else images.float()
+        fits_numpy = exact.is_cpu and exact.dtype in (torch.float32, torch.float64) and not exact.requires_grad
+        _mix_rows(exact.numpy() if fits_numpy else exact, mixes)
+        if exact is not images:
+            images.copy_(exact.round_())
+        partners = [*range(half, 2 * half), *range(half), *[0] * (count % 2)]
+        shares = np.array([[mix.share] for mix in mixes], np.float32)
+        targets = targets * shares + targets[partners] * (1 - shares)
+    return images, torch.from_numpy(targets).to(images.device)
+
+
+def _mix_rows(images: Any, mixes: Sequence[Blend]) -> None:
+    half = len(images) // 2
+    if len(images) % 2:
+        _take(images[-1], images[0], mixes[-1])
+    for start, stop in _chunks(mixes, max(1, _CHUNK_BYTES // max(1, images[0].nbytes))):
+        first, second = images[start:stop], images[half + start : half + stop]
+        original = first.copy(order="K") if isinstance(first, np.ndarray) else first.clone()
+        _take(first, second, mixes[start])
+        _take(second, original, mixes[half + start])
+
+
+def _chunks(mixes: Sequence[Blend], longest: int) -> Iterator[tuple[int, int]]:
+    """Ranges of the first half's rows that are all mixed alike."""
+    half = len(mixes) // 2
+    length = longest if all(mix == mixes[0] for mix in mixes) else 1
+    return ((start, min(start + length, half)) for start in range(0, half, length))
+
+
+def _take(own: Any, partner: Any, mix: Blend) -> None:
+    if mix.box is not None:
+        own[(..., *mix.box)] = partner[(..., *mix.box)]
+    elif mix.share != 1:
+        own *= mix.share
+        own += partner * (1 - mix.share)
+
+
+def _dense_targets(
+    labels: torch.Tensor, count: int, classes: int, smoothing: float, multi_label: bool
+) -> NDArray[np.float32]:
+    if labels.shape == (count, classes) and (multi_label or labels.is_floating_point()):
+        dense: NDArray[np.float32] = labels.cpu().float().numpy()
+        return dense * np.float32(1 - smoothing) + np.float32(smoothing / (2 if multi_label else classes))
+    if multi_label or labels.numel() != count:
+        wanted = f"({count}, {classes})" if multi_label else f"({count},), or floats of shape ({count}, {classes})"
+        raise ConfigError(
+            f"Mixup got labels of shape {tuple(labels.shape)}; with num_classes={classes}, give {wanted}."
+        )
+    numbers = labels.cpu().numpy().reshape(count)
+    if (wrong := numbers[(numbers < 0) | (numbers >= classes) | (numbers % 1 != 0)]).size:
+        raise ConfigError(
+            f"Mixup got the label {wrong[0]}, but num_classes={classes} allows whole numbers from 0 to {classes - 1}; "
+            "pass the dataset's number of classes."
+        )
+    targets = np.full((count, classes), smoothing / classes, np.float32)
+    targets[np.arange(count), numbers.astype(np.int64)] = 1 - smoothing + smoothing / classes
+    return targets

@@ -228,7 +228,9 @@ class Loader(Generic[_Sample]):
     def _setup(self, may_send_pixels: bool = True) -> Setup:
         plan = self._plan()
         delivery = Delivery.here(self._dtype, self._channels_last, self._device, self.pin_memory)
-        mixer = self.batch_transform._mixer(plan.order.seed) if type(self.batch_transform) is Mixup else None
+        mixer = (
+            self.batch_transform.__feedline_keyed__(plan.order.seed) if type(self.batch_transform) is Mixup else None
+        )
         # A batch transform must see what it would have seen from a DataLoader, so conversions wait until after it.
         is_final = self.batch_transform is None
         part = part_for(self._sharding.topology(), self._split_stages)

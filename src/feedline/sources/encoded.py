@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from feedline.image.decoding import File, open_rgb, read_info
+from feedline.image.decoding import File, Files, Pixels, open_rgb, read_info
 from feedline.image.recipe import Geometry
-from feedline.image.reference import Pixels
-from feedline.image.renderer import Files, Indices, Renderer, blaming
-from feedline.image.seek_store import SeekStore
+from feedline.image.rendering import Indices, Renderer, blaming
+from feedline.image.seek_cache import SeekStore
 from feedline.sources.images import ImageReader, as_bits
 from feedline.sources.pixel_cache import PixelCache
 from feedline.sources.protocol import Run

@@ -8,11 +8,12 @@ import torch
 from numpy.typing import NDArray
 
 from feedline.errors import warn
-from feedline.image.augment.erasing import Eraser, bits_of
-from feedline.image.augment.renderer import AugmentingRenderer
-from feedline.image.reference import to_image
-from feedline.image.renderer import Renderer, native_missing
-from feedline.image.seek_store import SeekStore
+from feedline.image.augment.operations import Eraser, bits_of
+from feedline.image.augment.rendering import AugmentingRenderer
+from feedline.image.decoding import to_image
+from feedline.image.extension import native_missing
+from feedline.image.rendering import Renderer
+from feedline.image.seek_cache import SeekStore
 from feedline.image.translate.recognize import Translation, name_of, recognize
 from feedline.sources.pixel_cache import PixelCache
 from feedline.sources.protocol import Field, Layout, Reader

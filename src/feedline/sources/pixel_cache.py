@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.image.reference import Pixels
+from feedline.image.decoding import Pixels
 
 _SHAPE = struct.Struct("3q")
 

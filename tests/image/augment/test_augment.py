@@ -25,9 +25,9 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import feedline
-from feedline.image.augment.erasing import standard_normal
+from feedline.image.augment.operations import standard_normal
+from feedline.image.translate.from_torchvision import _shifts
 from feedline.image.translate.recognize import recognize
-from feedline.image.translate.torchvision_policies import _shifts
 
 NEAREST, BILINEAR, BICUBIC = (v1.InterpolationMode(name) for name in ("nearest", "bilinear", "bicubic"))
 both_versions = pytest.mark.parametrize("T", [v1, v2], ids=["v1", "v2"])

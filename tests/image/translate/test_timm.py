@@ -30,7 +30,7 @@ from timm.data.random_erasing import RandomErasing
 from torchvision import transforms as T
 
 import feedline
-from feedline.image import geometry
+from feedline.image import recipe
 from feedline.image.translate.recognize import recognize
 
 DEIT = {"auto_augment": "rand-m9-mstd0.5-inc1", "interpolation": "bicubic", "re_prob": 0.25, "re_mode": "pixel"}
@@ -123,7 +123,7 @@ def test_random_geometry_gives_timms_results_as_often_as_it_does(name):
 def test_the_crop_draws_as_timm_does(width, height):
     crop, image = transforms.RandomResizedCropAndInterpolation(8), Image.new("L", (width, height))
     steps = recognize(crop).geometry
-    drawn = [geometry.resolve(steps, width, height, key)[0][0] for key in range(2000)]
+    drawn = [recipe.resolve(steps, width, height, key)[0][0] for key in range(2000)]
     expected = theirs(lambda image: crop.get_params(image, crop.scale, crop.ratio), image, 2000)
     assert_same_distribution([(box.top, box.left, box.height, box.width) for box in drawn], expected)
 

@@ -15,7 +15,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import feedline
-from feedline.image import geometry
+from feedline.image import recipe
 from feedline.image.translate.recognize import recognize
 
 BICUBIC = v1.InterpolationMode.BICUBIC
@@ -204,7 +204,7 @@ def test_v1_and_v2_draw_the_same(folder):
 
 def drawn(transform, width, height, count=3000):
     steps = recognize(transform).geometry
-    return [geometry.resolve(steps, width, height, key)[0] for key in range(count)]
+    return [recipe.resolve(steps, width, height, key)[0] for key in range(count)]
 
 
 @pytest.mark.parametrize(("width", "height"), [(500, 375), (90, 400), (7, 5)])

@@ -8,9 +8,8 @@ from PIL import ExifTags, Image
 
 from feedline.cli.check.findings import UNFUSED_START, Findings
 from feedline.errors import SampleError
-from feedline.image import recipe
-from feedline.image.decoding import File, open_header
-from feedline.image.renderer import Renderer
+from feedline.image.decoding import open_header
+from feedline.image.rendering import decodes_natively
 from feedline.sources.encoded import EncodedImageReader
 from feedline.sources.folder.image_files import ImageFileReader
 from feedline.sources.protocol import Reader
@@ -45,7 +44,7 @@ def note_file(reader: Reader, index: int, findings: Findings) -> None:
         if not reader._exif and _is_stored_turned(image):
             findings.note("EXIF orientation, which only ImageFolder(exif=True) applies", name)
     findings.stored_bytes += os.path.getsize(file) if isinstance(file, str) else len(file.data)
-    if not _is_decoded_natively(reader, file):
+    if not decodes_natively(file, reader.store, reader._exif):
         findings.slow_formats[f"{image.mode} {kind}" if image.mode == "CMYK" else kind] += 1
     elif not reader._translation.known:
         findings.slow_formats[UNFUSED_START] += 1
@@ -58,16 +57,6 @@ def _is_stored_turned(image: Image.Image) -> bool:
     with contextlib.suppress(Exception):  # training never reads this
         return "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
     return False
-
-
-def _is_decoded_natively(reader: EncodedImageReader, file: File) -> bool:
-    """Offers the file to the decoder, which checks all of it however little is asked for."""
-    renderer = Renderer((recipe.CenterCrop(1, 1),), None, reader.store, reader._exif)
-    if renderer._pipeline is None:
-        return False
-    if isinstance(file, str):
-        return renderer._pipeline.file(os.fsencode(file), 0, *renderer._decode_options()) is not None
-    return renderer._pipeline.one_in_memory(file, 0, *renderer._decode_options()) is not None
 
 
 @functools.cache

@@ -22,7 +22,7 @@ from feedline.cli.output import counted, heading, say, track
 from feedline.cli.race import Race
 from feedline.errors import FeedlineError
 from feedline.image.extension import native_missing
-from feedline.image.seek_store import SeekStore
+from feedline.image.seek_cache import SeekStore
 from feedline.loading.loader import Loader
 from feedline.ranks.resources import fair_share
 from feedline.ranks.topology import Topology

@@ -13,13 +13,12 @@ from torchvision.transforms._presets import ImageClassification
 
 from feedline.errors import ConfigError
 from feedline.image import recipe
-from feedline.image.augment.erasing import Erasing
-from feedline.image.augment.operations import Choice, Operation, Reshape, Size, appended, size_after
-from feedline.image.geometry import fixed_size
-from feedline.image.reference import to_image
-from feedline.image.translate import settings, timm_code, timm_steps
+from feedline.image.augment.operations import Choice, Erasing, Operation, Reshape, Size, appended, size_after
+from feedline.image.decoding import to_image
+from feedline.image.recipe import fixed_size
+from feedline.image.translate import from_timm, settings
+from feedline.image.translate.from_torchvision import sometimes, torchvision_step
 from feedline.image.translate.settings import Unsupported
-from feedline.image.translate.torchvision_steps import sometimes, torchvision_step
 
 Transform = Callable[[Any], Any]
 
@@ -166,8 +165,8 @@ class _Prefix:
             options = tuple(self._branch([each]) for each in transform.transforms)
             weights = [1] * len(options) if transform.p is None else transform.p
             return Choice(options, settings.weights("p", weights, len(options)), stream)
-        if name := timm_code.class_name(transform):
-            step = timm_steps.timm_step(name, transform, self._channels, stream)
+        if name := from_timm.class_name(transform):
+            step = from_timm.timm_step(name, transform, self._channels, stream)
         else:
             step = torchvision_step(transform, self._channels, stream)
         self._streams = stream + hasattr(step, "stream")
@@ -230,7 +229,7 @@ class _Prefix:
 
     def _check_on_tensor(self, transform: Any, step: recipe.Step | Operation) -> None:
         """The recipe applies all else before the table and the erasing, which is right only where they commute."""
-        if not isinstance(step, recipe.Step) or timm_code.class_name(transform):
+        if not isinstance(step, recipe.Step) or from_timm.class_name(transform):
             raise Unsupported("is given a tensor; put it before the conversion to a tensor to run natively")
         if self.erasings:
             raise Unsupported("comes after RandomErasing; put it before to run natively")
@@ -258,7 +257,7 @@ def _table(probe: Any) -> torch.Tensor:
 
 
 def _is_pointwise(transform: Any) -> bool:
-    is_known = type(transform) in _POINTWISE or timm_code.class_name(transform) in timm_steps.POINTWISE
+    is_known = type(transform) in _POINTWISE or from_timm.class_name(transform) in from_timm.POINTWISE
     return is_known and not is_altered(transform)
 
 

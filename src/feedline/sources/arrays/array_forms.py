@@ -9,7 +9,7 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from feedline.image.reference import to_image
+from feedline.image.decoding import to_image
 from feedline.sources.arrays.columns import Array
 
 Form = Literal["ndarray", "tensor", "image"]

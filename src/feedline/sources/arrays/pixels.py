@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from feedline.image.reference import to_image
+from feedline.image.decoding import to_image
 from feedline.image.translate.recognize import Translation
 from feedline.sources.arrays.columns import Column, fingerprint_of
 from feedline.sources.images import ImageReader, as_bits

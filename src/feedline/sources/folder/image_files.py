@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from feedline.errors import SampleError
-from feedline.image.seek_store import SeekStore
+from feedline.image.seek_cache import SeekStore
 from feedline.sources.encoded import EncodedImageReader
 from feedline.sources.folder.listing import Listing
 from feedline.sources.protocol import Run, Source

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from feedline.image.renderer import Paths
+from feedline.image.decoding import Paths
 from feedline.sampling.order import Indices
 from feedline.sources.folder.skipped import Skipped
 from feedline.sources.protocol import digest

@@ -11,7 +11,7 @@ import torch
 
 from feedline.errors import ConfigError, warn
 from feedline.image.decoding import open_rgb
-from feedline.image.renderer import blaming
+from feedline.image.rendering import blaming
 from feedline.image.translate.recognize import Transform, check_callable
 from feedline.sampling.permutation import Indices
 from feedline.sources.protocol import Reader, Source

@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from feedline.errors import warn
-from feedline.image.seek_packs import remove
 from feedline.sources.protocol import digest
 from feedline.sources.tars.format import Summary, Unreadable, pack_manifest, unpack_manifest
 from feedline.sources.tars.index import Index, index_folder, lock_for, writable
 from feedline.sources.tars.scanning import PointsOf, scan
 from feedline.storage import Storage, StorageError, StoredObject
-from feedline.util.files import building
+from feedline.util.files import building, remove
 from feedline.util.threads import as_finished
 
 Finished = Iterator[tuple[int, Summary]]

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 
 from feedline.errors import SampleError
-from feedline.image.decoding import InMemory
-from feedline.image.renderer import Files
-from feedline.image.seek_store import SeekStore
+from feedline.image.decoding import Files, InMemory
+from feedline.image.seek_cache import SeekStore
 from feedline.sampling.permutation import Indices
 from feedline.sources.encoded import EncodedImageReader
 from feedline.sources.protocol import Field, Layout, Reader, Run

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from feedline.errors import SampleError
 from feedline.image.decoding import MOST_FILE_BYTES, InMemory
-from feedline.image.renderer import blaming
+from feedline.image.rendering import blaming
 from feedline.sources.protocol import digest
 from feedline.sources.tars import names
 from feedline.sources.tars.fields import URL, Choice, decode

@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 
 from feedline.image import recipe
 from feedline.image.augment.effects import as_pixels
-from feedline.image.augment.erasing import Eraser
-from feedline.image.augment.operations import Operation, apply_all
-from feedline.image.geometry import fixed_size
-from feedline.image.reference import File, Pixels
-from feedline.image.renderer import Files, Indices, Renderer, blaming, check_fit
-from feedline.image.seek_store import SeekStore
+from feedline.image.augment.operations import Eraser, Operation, apply_all
+from feedline.image.decoding import File, Files, Pixels
+from feedline.image.recipe import fixed_size
+from feedline.image.rendering import Indices, Renderer, blaming, check_fit
+from feedline.image.seek_cache import SeekStore
 from feedline.sampling.keys import Keys
 from feedline.util.timing import TRANSFORM, spent_on
 

@@ -24,9 +24,9 @@ from support.native import (
 )
 
 from feedline.errors import SampleError
-from feedline.image import seek_store
-from feedline.image.renderer import Renderer
-from feedline.image.seek_store import SeekStore
+from feedline.image import seek_cache
+from feedline.image.rendering import Renderer
+from feedline.image.seek_cache import SeekStore
 from feedline.util.cache import cache_directory
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -102,7 +102,7 @@ def test_entries_serve_before_they_are_published(cache, paths):
 
 
 def test_enough_pending_entries_are_published_unasked(cache, paths, monkeypatch):
-    monkeypatch.setattr(seek_store, "_PUBLISH_AT_BYTES", 1000)
+    monkeypatch.setattr(seek_cache, "_PUBLISH_AT_BYTES", 1000)
     renderer = Renderer(CROP, store=new_run())
     for path in paths:
         renderer.file(path, 0)
@@ -227,7 +227,7 @@ def test_an_unwritable_cache_keeps_entries_in_memory_and_says_why(cache, paths, 
 def test_a_failed_write_leaves_nothing_behind(cache, paths):
     code = """
         import resource
-        from feedline.image.seek_store import SeekStore
+        from feedline.image.seek_cache import SeekStore
 
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
         store = SeekStore.of("data")
@@ -315,7 +315,7 @@ def test_what_another_rank_published_is_not_written_again(cache, paths):
 
 
 def test_another_ranks_packs_are_picked_up_after_misses(paths, monkeypatch):
-    monkeypatch.setattr(seek_store, "_SECONDS_BETWEEN_REFRESHES", 0)
+    monkeypatch.setattr(seek_cache, "_SECONDS_BETWEEN_REFRESHES", 0)
     store = new_run()
     store.refresh()
     epoch(new_run(), paths)
@@ -338,7 +338,7 @@ def test_many_packs_need_no_descriptors(cache, tmp_path):
 
 def test_two_processes_record_at_once_and_publish_as_they_exit(paths):
     code = """
-        from feedline.image.seek_store import SeekStore
+        from feedline.image.seek_cache import SeekStore
 
         for path in sys.argv[1:]:
             assert_same(Renderer(TRAINING, store=SeekStore.of("data")).file(path, 0), oracle(TRAINING, path, 0))
@@ -351,7 +351,7 @@ def test_two_processes_record_at_once_and_publish_as_they_exit(paths):
 def test_a_forked_worker_leaves_its_parents_store_alone_and_publishes_its_own(paths):
     code = """
         import multiprocessing
-        from feedline.image.seek_store import SeekStore
+        from feedline.image.seek_cache import SeekStore
 
         def work():
             parents.flush()

@@ -1,19 +1,168 @@
-"""timm's RandAugment and AutoAugment. An operation is known by its two functions, whatever name it was given."""
+"""timm."""
 
+import ast
+import functools
+import hashlib
+import inspect
 import math
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import CodeType, FunctionType
 from typing import Any
 
 from PIL import Image
 
-from feedline.image.augment import effects, warp
+from feedline.image import recipe
+from feedline.image.augment import effects
 from feedline.image.augment.effects import Picture
-from feedline.image.augment.operations import Policy, normal, signed
-from feedline.image.translate import settings, timm_code
+from feedline.image.augment.operations import Erasing, Operation, Policy, normal, signed
+from feedline.image.translate import settings
 from feedline.image.translate.settings import Unsupported
+from feedline.image.translate.timm_digests import DIGESTS
 from feedline.sampling.keys import Draws
+
+_MODULES = ("timm.data.transforms", "timm.data.auto_augment", "timm.data.random_erasing")
+_WITHOUT_EFFECT = ("annotation", "returns", "type_comment", "kind", "ctx")
+
+
+def class_name(transform: Any) -> str | None:
+    """None unless its class is one of timm's that Feedline knows. Raises if that class's code is not the known one."""
+    kind = type(transform)
+    if kind.__module__ not in _MODULES:
+        return None
+    methods = [name.partition(".")[2] for name in DIGESTS if name.startswith(f"{kind.__qualname__}.")]
+    for method in methods:
+        function = inspect.getattr_static(transform, method, None)
+        _check(f"{kind.__qualname__}.{method}", function.__func__ if isinstance(function, staticmethod) else function)
+    return kind.__qualname__ if methods else None
+
+
+def function_name(function: Any) -> str:
+    name = getattr(function, "__qualname__", type(function).__name__)
+    _check(name, function)
+    return name
+
+
+def digest(function: FunctionType) -> str:
+    return hashlib.blake2b(_described(function, ()).encode(), digest_size=6).hexdigest()
+
+
+def _check(name: str, function: Any) -> None:
+    try:
+        if isinstance(function, FunctionType) and digest(function) in DIGESTS.get(name, ()):
+            return
+    except (OSError, SyntaxError):  # no source
+        pass
+    raise Unsupported(
+        f"has a {name} that Feedline does not know; use timm's own, from 0.9.16 to 1.0.32, to run natively"
+    )
+
+
+def _described(function: FunctionType, callers: tuple[FunctionType, ...]) -> str:
+    text, names = _syntax(function.__code__)
+    parts = [text, repr(function.__defaults__)]
+    for name in names:
+        value = function.__globals__.get(name)
+        if isinstance(value, float):
+            parts.append(repr(value))
+        elif isinstance(value, FunctionType) and function.__module__ in _MODULES and value not in callers:
+            parts.append(_described(value, (*callers, function)))
+    return "\n".join(parts)
+
+
+@functools.cache
+def _syntax(code: CodeType) -> tuple[str, list[str]]:
+    """The code as text that is the same in every version of Python, and the names in it."""
+    tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+    return _text(tree), sorted({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)})
+
+
+def _text(node: Any) -> str:
+    if isinstance(node, list):
+        return ",".join(_text(each) for each in node if not _is_docstring(each))
+    if not isinstance(node, ast.AST):
+        return repr(node)
+    fields = [(name, value) for name, value in ast.iter_fields(node) if name not in _WITHOUT_EFFECT]
+    parts = [f"{name}={_text(value)}" for name, value in fields if value is not None and value != []]
+    return f"{type(node).__name__}({' '.join(parts)})"
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+POINTWISE = ("ToNumpy", "ToTensor", "MaybeToTensor", "MaybePILToTensor")
+
+
+def timm_step(name: str, transform: Any, channels: int, stream: int) -> recipe.Step | Operation | Erasing:
+    """`name` is what `class_name` says of `transform`."""
+    match name:
+        case "RandomResizedCropAndInterpolation":
+            scale, ratio = settings.bounds("scale", transform.scale), settings.positive_bounds("ratio", transform.ratio)
+            return recipe.RandomResizedCrop(*_size(transform), scale, ratio, _filter(transform), stream)
+        case "ResizeKeepRatio":
+            return _resize(transform, stream)
+        case "CenterCropOrPad" | "RandomCropOrPad":
+            size = _size(transform)
+            fill, mode = settings.colour(transform.fill, channels), settings.pad_mode(transform.padding_mode)
+            if name == "CenterCropOrPad":
+                return recipe.CenterCrop(*size, fill, mode)
+            return recipe.RandomCropOrPad(*size, fill, mode, stream)
+        case "RandAugment":
+            return rand_augment(transform, channels, stream)
+        case "AutoAugment":
+            return auto_augment(transform, channels, stream)
+        case "RandomErasing":
+            return _erasing(transform, channels, stream)
+    raise Unsupported("stands outside a policy; put it in timm's RandAugment or AutoAugment to run natively")
+
+
+def _size(transform: Any) -> tuple[int, int]:
+    height, width = settings.whole_numbers("size", transform.size, (2,), 1)
+    return height, width
+
+
+def _filter(transform: Any) -> recipe.DrawnFilter:
+    if not isinstance(transform.interpolation, list | tuple):
+        return settings.resize_filter(transform.interpolation)
+    if sorted(map(settings.resize_filter, transform.interpolation)) != ["bicubic", "bilinear"]:
+        raise settings.odd("interpolation", transform.interpolation, "bilinear, bicubic or 'random'")
+    return "random"
+
+
+def _resize(transform: Any, stream: int) -> recipe.Step:
+    size, name, longest = _size(transform), _filter(transform), settings.number("longest", transform.longest)
+    if not 0 <= longest <= 1:
+        raise settings.odd("longest", longest, "a number from 0 to 1")
+    scales, stretches = map(settings.probability, (transform.random_scale_prob, transform.random_aspect_prob))
+    if name != "random" and not scales and not stretches:
+        return recipe.ResizeToFit(*size, longest, name)
+    return recipe.RandomResizeToFit(
+        *size,
+        longest,
+        name,
+        scales,
+        settings.positive_bounds("random_scale_range", transform.random_scale_range),
+        bool(transform.random_scale_area),
+        stretches,
+        settings.positive_bounds("random_aspect_range", transform.random_aspect_range),
+        stream,
+    )
+
+
+def _erasing(transform: Any, channels: int, stream: int) -> Erasing:
+    fewest = settings.whole("min_count", transform.min_count, 0)
+    return Erasing(
+        settings.probability(transform.probability),
+        settings.bounds("min_area and max_area", (transform.min_area, transform.max_area)),
+        settings.bounds("log_aspect_ratio", transform.log_aspect_ratio, -100.0),
+        (fewest, settings.whole("max_count", transform.max_count, fewest)),
+        "per pixel" if transform.per_pixel else "per channel" if transform.rand_color else (0.0,) * channels,
+        stream,
+    )
+
 
 _FULL_MAGNITUDE = 10.0
 
@@ -45,7 +194,7 @@ _GRADED: dict[str, Callable[[Picture, float], Picture]] = {
     "gaussian_blur": effects.blur,
     "desaturate": lambda picture, amount: effects.saturation(picture, min(1.0, max(0.0, 1.0 - amount))),
 }
-_MATRICES: dict[str, Callable[[float, int, int], warp.Matrix]] = {
+_MATRICES: dict[str, Callable[[float, int, int], effects.Matrix]] = {
     "shear_x": lambda amount, width, height: (1, amount, 0, 0, 1, 0),
     "shear_y": lambda amount, width, height: (1, 0, 0, amount, 1, 0),
     "translate_x_abs": lambda amount, width, height: (1, 0, amount, 0, 1, 0),
@@ -63,7 +212,7 @@ _LEVEL_PREFIXES = {
 
 
 @dataclass(frozen=True)
-class _Move:
+class _TimmEntry:
     effect: str
     level: str | None
     bounds: tuple[float, float]
@@ -72,7 +221,7 @@ class _Move:
     deviation: float  # infinite: uniform up to `magnitude`
     ceiling: float
     resamplings: tuple[Image.Resampling, ...]
-    fill: warp.Colour
+    fill: effects.Colour
 
     def apply(self, picture: Picture, draws: Draws) -> Picture:
         if draws.uniform() >= self.probability:
@@ -86,8 +235,8 @@ class _Move:
             return effects.blur(picture, draws.uniform(0.1, 2.0 * amount))
         resampling = self.resamplings[draws.below(len(self.resamplings))]
         if self.effect == "rotate":
-            return warp.rotate(picture, amount, resampling, self.fill)
-        return warp.affine(picture, _MATRICES[self.effect](amount, *effects.size_of(picture)), resampling, self.fill)
+            return effects.rotate(picture, amount, resampling, self.fill)
+        return effects.affine(picture, _MATRICES[self.effect](amount, *effects.size_of(picture)), resampling, self.fill)
 
     def _magnitude(self, draws: Draws) -> float:
         magnitude = self.magnitude
@@ -116,10 +265,10 @@ def auto_augment(transform: Any, channels: int, stream: int) -> Policy:
     return Policy(tuple(tuple(_move(each, channels) for each in moves) for moves in transform.policy), 1, None, stream)
 
 
-def _move(operation: Any, channels: int) -> _Move:
-    if timm_code.class_name(operation) != "AugmentOp":
+def _move(operation: Any, channels: int) -> _TimmEntry:
+    if class_name(operation) != "AugmentOp":
         raise Unsupported(f"holds a {type(operation).__name__}; use timm's AugmentOp to run natively")
-    effect = timm_code.function_name(operation.aug_fn)
+    effect = function_name(operation.aug_fn)
     level, bounds = _level(operation.level_fn, operation.hparams)
     if not (effect in _PLAIN if level is None else level.startswith(_LEVEL_PREFIXES[effect])) or (
         effect == "solarize_add" and level != "_solarize_add_level_to_arg"
@@ -132,7 +281,7 @@ def _move(operation: Any, channels: int) -> _Move:
     if not resamplings or (channels == 3 and not (isinstance(fill, tuple) and len(fill) == 3)):
         # Pillow reads a single number as packed RGB.
         raise settings.odd("kwargs", operation.kwargs, "an interpolation, and a fill with a number for each channel,")
-    return _Move(
+    return _TimmEntry(
         effect,
         level,
         bounds,
@@ -151,7 +300,7 @@ def _level(function: Any, hparams: Any) -> tuple[str | None, tuple[float, float]
     bounds = {"min_val": 0.0, "max_val": 1.0}
     if type(function) is partial and not function.args and function.keywords.keys() <= bounds.keys():
         function, bounds = function.func, bounds | function.keywords
-    name = timm_code.function_name(function)
+    name = function_name(function)
     if name == "_translate_abs_level_to_arg":
         bounds["max_val"] = hparams["translate_const"]
     elif name == "_translate_rel_level_to_arg":

@@ -1,50 +1,28 @@
-"""Turns files or pixels into finished samples, written straight into the batch.
-
-Whatever the extension declines takes the reference path, which gives the same pixels or says what is wrong.
-"""
+"""Renders."""
 
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageOps
 
 from feedline.errors import SampleError
-from feedline.image import recipe, reference
-from feedline.image.decoding import File, InMemory, most_pixels
+from feedline.image import recipe
+from feedline.image.decoding import File, Files, InMemory, Paths, most_pixels, open_rgb, to_image, to_pixels
 from feedline.image.extension import native_missing
-from feedline.image.seek_store import SeekStore
+from feedline.image.recipe import Crop, Edit, Mirror, Pad, resolve
+from feedline.image.seek_cache import SeekStore
 from feedline.sampling.keys import Keys
 from feedline.util.timing import TRANSFORM, note_native, spent_on
 
 if TYPE_CHECKING:
     from feedline._native import Catalogue, Pipeline
 
-__all__ = ["Files", "Indices", "Paths", "Renderer", "blaming", "check_fit", "native_missing"]
 
 Indices = NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class Paths:
-    """File `i` is `prefix + names[offsets[i] : offsets[i + 1]]`."""
-
-    prefix: bytes
-    names: bytes
-    offsets: Indices
-
-    def __len__(self) -> int:
-        return len(self.offsets) - 1
-
-    def __getitem__(self, index: int) -> str:
-        index = range(len(self))[index]
-        return os.fsdecode(self.prefix + self.names[self.offsets[index] : self.offsets[index + 1]])
-
-
-Files = Paths | list[InMemory]
 
 
 class Renderer:
@@ -94,7 +72,7 @@ class Renderer:
                     break
             path, only = paths[int(indices[sample])], slice(sample, sample + 1)
             with blaming(path):
-                pixels = reference.to_pixels(reference.open_rgb(path, self._exif))
+                pixels = to_pixels(open_rgb(path, self._exif))
                 self.arrays(pixels[np.newaxis], np.zeros(1, np.int64), keys[only], out, rows[only])
             done[sample] = 1
             sample += 1
@@ -127,7 +105,7 @@ class Renderer:
                     result = self._pipeline.file(os.fsencode(path), key, *self._decode_options())
                 note_native(*self._take_costs())
             if result is None:
-                return self.array(reference.to_pixels(reference.open_rgb(path, self._exif)), key)
+                return self.array(to_pixels(open_rgb(path, self._exif)), key)
         if self._store:
             self._store.tidy()
         return self._typed(result)
@@ -137,7 +115,7 @@ class Renderer:
         """Like `file`, for (H, W, C) pixels."""
         if self._pipeline and (result := self._pipeline.array(image, key)) is not None:
             return self._typed(result)
-        pixels = reference.to_pixels(reference.apply(self._geometry, reference.to_image(image), key))
+        pixels = to_pixels(apply_with_pillow(self._geometry, to_image(image), key))
         planes = pixels.transpose(2, 0, 1)
         if self._table is None:
             return planes.copy(order="K")
@@ -150,6 +128,16 @@ class Renderer:
 
     def _decode_options(self) -> "tuple[Catalogue | None, int]":
         return self._store.catalogue() if self._store else None, most_pixels()
+
+
+def decodes_natively(file: File, store: SeekStore | None = None, exif: bool = False) -> bool:
+    """Tell whether the native decoder takes this file. Asking for one pixel is enough, since it checks them all."""
+    renderer = Renderer((recipe.CenterCrop(1, 1),), None, store, exif)
+    if renderer._pipeline is None:
+        return False
+    if isinstance(file, InMemory):
+        return renderer._pipeline.one_in_memory(file, 0, *renderer._decode_options()) is not None
+    return renderer._pipeline.file(os.fsencode(file), 0, *renderer._decode_options()) is not None
 
 
 def check_fit(sample: NDArray[Any], batch: NDArray[Any]) -> None:
@@ -166,3 +154,28 @@ def blaming(path: object) -> Iterator[None]:
         yield
     except Exception as error:
         raise SampleError(f"Cannot load {path}: {str(error) or type(error).__name__}") from error
+
+
+_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+
+
+def apply_with_pillow(geometry: recipe.Geometry, image: Image.Image, key: int) -> Image.Image:
+    """`image`, in mode L or RGB, after every step."""
+    for edit in resolve(geometry, image.width, image.height, key)[0]:
+        image = _edited(image, edit)
+    return image
+
+
+def _edited(image: Image.Image, edit: Edit) -> Image.Image:
+    match edit:
+        case Crop(left, top, width, height):
+            return image.crop((left, top, left + width, top + height))
+        case Mirror(vertical):
+            return ImageOps.flip(image) if vertical else ImageOps.mirror(image)
+        case recipe.Resize(height, width, name):
+            # Two calls fix the order of the passes, which Pillow otherwise picks differently from version to version.
+            return image.resize((width, image.height), _FILTERS[name]).resize((width, height), _FILTERS[name])
+        case Pad(left, top, right, bottom, mode, fill):
+            if mode == "constant":
+                return ImageOps.expand(image, (left, top, right, bottom), fill if image.mode == "RGB" else fill[0])
+            return to_image(np.pad(to_pixels(image), ((top, bottom), (left, right), (0, 0)), mode))
