@@ -8,20 +8,18 @@ from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 from feedline.image.translate.recognize import flatten, name_of
 from feedline.loading.loader import Loader
-from feedline.sources.adapters import _reads_as
+from feedline.sources.adapters import reads_as
 from feedline.sources.cached import Cached
-from feedline.sources.combining import _Combined
-from feedline.sources.drawn import DrawnSource, is_drawn
-from feedline.sources.protocol import Reader
+from feedline.sources.mixtures import DrawnSource, is_drawn
 
 
 def parts_of(dataset: Any) -> list[Any]:
     """Datasets that together hold every sample that any epoch could draw."""
     if is_drawn(dataset):
         return parts_of(dataset._pool())
-    if _reads_as(dataset, Cached):
+    if reads_as(dataset, Cached):
         return parts_of(dataset._source)
-    if _reads_as(dataset, ConcatDataset):
+    if reads_as(dataset, ConcatDataset):
         return [part for each in dataset.datasets for part in parts_of(each)]
     return [dataset]
 
@@ -51,13 +49,6 @@ def recipe_of(loader: Loader[Any]) -> str:
 def starting(worker_init_fn: Callable[[int], None] | None, dataset: Any) -> Callable[[int], None] | None:
     """For workers that are given another dataset than the one that the user's function expects to find."""
     return None if worker_init_fn is None else partial(_start_worker, worker_init_fn, dataset)
-
-
-def locate(reader: Reader, index: int) -> tuple[Reader, int]:
-    """The reader that really reads this sample, and the sample's index there."""
-    while isinstance(reader, _Combined):
-        reader, index = reader._locate(index)
-    return reader, index
 
 
 def class_names(dataset: Any) -> dict[int, str]:

@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 from feedline.cli import parts
 from feedline.errors import WorkerError
 from feedline.loading.loader import Loader
-from feedline.sources.adapters import _reads_as
+from feedline.sources.adapters import reads_as
 from feedline.sources.cached import Cached
 from feedline.sources.folder import ImageFolder
 
@@ -73,7 +73,7 @@ class Race:
 
         def sizes() -> Iterator[int]:
             stock = DataLoader(
-                stock_twin(work.reader.origin),
+                stock_twin(work.dataset),
                 batch_sampler=wanted,
                 num_workers=workers,
                 collate_fn=work.collate_fn,
@@ -136,13 +136,13 @@ def pace(
 
 def stock_twin(dataset: Any) -> Any:
     """The dataset as it would be without Feedline, as far as torchvision has the like."""
-    if _reads_as(dataset, Cached):
+    if reads_as(dataset, Cached):
         return stock_twin(dataset._source)
-    if _reads_as(dataset, Subset):
+    if reads_as(dataset, Subset):
         return Subset(stock_twin(dataset.dataset), dataset.indices)
-    if _reads_as(dataset, ConcatDataset):
+    if reads_as(dataset, ConcatDataset):
         return ConcatDataset([stock_twin(each) for each in dataset.datasets])
-    if _reads_as(dataset, ImageFolder) and not getattr(dataset, "exif", False):
+    if reads_as(dataset, ImageFolder) and not getattr(dataset, "exif", False):
         twin = _Listed(dataset.root, dataset.transform, dataset.target_transform)
         twin.samples = dataset.samples
         return twin

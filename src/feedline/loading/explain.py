@@ -23,7 +23,7 @@ _COLLATE_REMEDY = "collate_fn needs the samples one by one; use batch_transform=
 def describe(setup: Setup) -> str:
     plan, work = setup.plan, setup.work
     lines = [
-        f"Source: {type(work.reader.origin).__name__}, {plan.order.size:,} samples.",
+        f"Source: {type(work.dataset).__name__}, {plan.order.size:,} samples.",
         f"Order: {plan.order.describe()}, seed {plan.order.seed}; {_TAILS[plan.tail]}.",
         f"Steps: {plan.count():,} an epoch, of {plan.batch_size} samples on data-parallel rank {plan.rank} of "
         f"{plan.ranks} (global batch {plan.global_batch_size}).",
@@ -31,7 +31,7 @@ def describe(setup: Setup) -> str:
     ]
     if work.collate_fn is not None:
         lines.append(f"Not native: collate_fn {name_of(work.collate_fn)}.")
-        if work.reader.layout is not None:
+        if work.filler is not None:
             lines.append(f"Why: {_COLLATE_REMEDY}.")
     if work.mixer is not None:
         lines.append("Native: Mixup." if work.is_native else "Not native: Mixup, on the caller's thread.")
@@ -60,7 +60,7 @@ def warnings_for(setup: Setup, start: Place, restarts: int) -> Iterator[tuple[st
     plan, work = setup.plan, setup.work
     if work.reader.warning is not None:
         yield "native", f"{work.reader.warning} See loader.explain()."
-    elif work.reader.layout is not None and work.collate_fn is not None:
+    elif work.filler is not None and work.collate_fn is not None:
         yield "native", f"Batches are made by Python code, which is slower: {_COLLATE_REMEDY}."
     if work.timeout and work.workers == 0:
         yield "timeout", f"timeout={work.timeout:g} has no effect with num_workers=0; use at least one worker."

@@ -11,8 +11,8 @@ from feedline.loading.sharding import Sharding
 from feedline.sampling.order import Order
 from feedline.sampling.plan import Plan
 from feedline.sources.adapters import reader_for
-from feedline.sources.drawn import pool_of
 from feedline.sources.growing import GrowingSource
+from feedline.sources.mixtures import pool_of
 from feedline.sources.protocol import Reader
 
 

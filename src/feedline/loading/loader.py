@@ -30,8 +30,7 @@ from feedline.runtime.feed import Feed
 from feedline.runtime.stages import part_for
 from feedline.runtime.work import Work
 from feedline.sampling.plan import Plan
-from feedline.sources.adapters import check_dataset, reader_for
-from feedline.sources.opaque import scaling_method
+from feedline.sources.adapters import check_dataset, reader_for, scaling_method
 
 _Sample = TypeVar("_Sample")
 
@@ -237,6 +236,7 @@ class Loader(Generic[_Sample]):
         has_collate = self.collate_fn is not None and self.collate_fn is not default_collate
         dataset = self._extent.dataset(self._cursor.upcoming_epoch)
         work = Work(
+            dataset=dataset,
             reader=reader_for(dataset, self._dtype if is_final else None),
             reads=part != "nothing",
             collate_fn=self.collate_fn if has_collate else scaling_method(self._dataset, "collate"),
@@ -255,8 +255,8 @@ class Loader(Generic[_Sample]):
         if self._num_workers is None and not work.is_native and multiprocessing.current_process().daemon:
             work = dataclasses.replace(work, workers=0)  # such a process may have no children
         sends_inputs = may_send_pixels and delivery.gpu is not None and part in ("all", "inputs")
-        if sends_inputs and is_final and work.is_native and work.reader.pixel_table is not None:
-            delivery = dataclasses.replace(delivery, pixel_table=work.reader.pixel_table)
+        if sends_inputs and is_final and work.is_native and work.filler.pixel_table is not None:
+            delivery = dataclasses.replace(delivery, pixel_table=work.filler.pixel_table)
             work = dataclasses.replace(work, reader=reader_for(dataset, torch.uint8))
         return Setup(plan, work, None if mixer else self.batch_transform, part, delivery, self._tally)
 
@@ -266,7 +266,7 @@ class Loader(Generic[_Sample]):
     def _begin(self) -> tuple[Setup, Place]:
         setup = self._setup()
         self._extent.begin(setup.plan.order, setup.work.reader)
-        setup.work.reader.begin_epoch()
+        setup.work.reader.begin_epoch(self._cursor.upcoming_epoch)
         self._follow_trainer(setup.plan)
         start = self._synced_cursor().begin()
         for topic, message in warnings_for(setup, start, self._cursor.restarts):

@@ -11,7 +11,7 @@ from feedline.errors import ConfigError, whole_number
 from feedline.sampling.blocks import Blocks
 from feedline.sampling.order import Kind, Order, Picker
 from feedline.sampling.weights import DistinctWeights, Laps, Weights
-from feedline.sources.drawn import is_drawn
+from feedline.sources.mixtures import is_drawn
 from feedline.sources.protocol import Source
 
 _KNOWN = (DistributedSampler, RandomSampler, SequentialSampler, WeightedRandomSampler)

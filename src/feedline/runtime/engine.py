@@ -12,7 +12,7 @@ from feedline.runtime.samplewise import Samplewise
 from feedline.runtime.seeding import globals_kept
 from feedline.runtime.work import Work
 from feedline.sampling.plan import Step
-from feedline.sources.protocol import Watch
+from feedline.sources.protocol import CurrentSample
 from feedline.storage.prefetch import PrefetchedBytes, using_prefetched
 
 
@@ -86,5 +86,5 @@ class Inline:
             with globals_kept():
                 return self._samplewise.batch(step, [0], 0)
         assembly = Assembly(self._work, self._buffers, step)
-        assembly.fill(0, len(step.indices), Watch())
+        assembly.fill(0, len(step.indices), CurrentSample())
         return assembly.made()

@@ -60,7 +60,7 @@ class Feed:
         """The step that starts at this place, and its batch. Asking in order is what makes it quick."""
         engine = self._engine
         assert engine is not None
-        is_remote = self._work.reads and self._work.reader.is_remote
+        is_remote = self._work.reads and self._work.range_finder is not None
         # An epoch's first batches need a whole round of blocks: whether to fetch that early is read-ahead's choice.
         reads_across_epochs = engine.reads_across_epochs and not is_remote
         if self._expected != (plan, epoch, position):
@@ -89,7 +89,7 @@ class Feed:
             return
         if self._read_ahead is not None:
             self._read_ahead.close()
-        self._read_ahead = ReadAhead(self._work.reader, plan, epoch, position, self.outlives_epoch)
+        self._read_ahead = ReadAhead(self._work.range_finder, plan, epoch, position, self.outlives_epoch)
 
     def close(self) -> None:
         engine, self._engine = self._engine, None

@@ -14,7 +14,7 @@ from feedline.sampling.order import Picker
 from feedline.sampling.permutation import Indices
 from feedline.sampling.plan import Plan, Step
 from feedline.sampling.weights import Quotas
-from feedline.sources.protocol import Reader
+from feedline.sources.protocol import RangeFinder
 from feedline.storage import Storage, StoredObject
 from feedline.storage.prefetch import Fetcher, PrefetchedBytes, QueuedRead, RangeRead, SampleRange
 
@@ -77,8 +77,8 @@ class _Stretch(NamedTuple):
 class ReadAhead:
     """Serves the steps from one place on, in order. Its threads never refer back to the feed."""
 
-    def __init__(self, reader: Reader, plan: Plan, epoch: int, position: int, outlives_epoch: bool) -> None:
-        self._reader, self._plan, self._outlives_epoch = reader, plan, outlives_epoch
+    def __init__(self, find_ranges: RangeFinder, plan: Plan, epoch: int, position: int, outlives_epoch: bool) -> None:
+        self._find_ranges, self._plan, self._outlives_epoch = find_ranges, plan, outlives_epoch
         self._fetcher = Fetcher()
         self._supplies: dict[int, PrefetchedBytes] = {}  # those that only one of the feed and the planner has had
         self._sources: dict[tuple[Storage, StoredObject], int] = {}
@@ -174,7 +174,7 @@ class ReadAhead:
         indices = np.concatenate([step.indices for step in steps])
         numbers = np.repeat(np.arange(first, first + len(steps)), [len(step.indices) for step in steps])
         try:
-            found = self._reader.spans(indices)
+            found = self._find_ranges(indices)
         except Exception:  # reading the sample raises it again, in its turn and with its name
             found = []
         tables = []

@@ -13,7 +13,7 @@ from feedline.runtime.stand_ins import Fault, read_or_replace
 from feedline.sampling.keys import derive
 from feedline.sampling.order import Order
 from feedline.sampling.plan import Step
-from feedline.sources.protocol import Reader
+from feedline.sources.protocol import Reader, bulk_reader_of
 from feedline.util.timing import COLLATE, Recording
 
 BETWEEN_SAMPLES = -1
@@ -25,6 +25,7 @@ class Samplewise:
     ) -> None:
         self._reader, self._stand_ins = reader, stand_ins
         self._collate = default_collator(buffers) if collate_fn is None else collate_fn
+        self._bulk: Any = bulk_reader_of(reader)
         self._draws_together = False
         self._faults: list[Fault] = []
 
@@ -32,7 +33,7 @@ class Samplewise:
         """The collated batch. Meanwhile `progress[slot]` is the index being read. The generators are left keyed."""
         self._faults = []
         with Recording(self._reader.sample_stage) as reading:
-            if self._reader.reads_together:
+            if self._bulk:
                 samples = self._together(step, progress, slot)
             else:
                 samples = self._one_by_one(self._reader.sample, step, progress, slot)
@@ -62,14 +63,14 @@ class Samplewise:
         """The samples from `__getitems__`: in one call, unless it draws random numbers, which are keyed by sample."""
 
         def singly() -> list[Any]:
-            return self._one_by_one(lambda index, key: self._reader.together([index]), step, progress, slot)
+            return self._one_by_one(lambda index, key: self._bulk([index]), step, progress, slot)
 
         if self._draws_together:
             return [sample for (sample,) in singly()]
         seed_globals(derive(int(step.keys[0]), "__getitems__"))
         before = global_states()
         try:
-            samples = self._reader.together(step.indices.tolist())
+            samples = self._bulk(step.indices.tolist())
         except Exception as error:
             singles = singly()  # names or replaces the sample, if one is to blame
             if self._faults and all(isinstance(single, list) and len(single) == 1 for single in singles):

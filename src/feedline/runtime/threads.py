@@ -12,7 +12,7 @@ from feedline.runtime.made import Coming
 from feedline.runtime.samplewise import name_batch
 from feedline.runtime.work import Work
 from feedline.sampling.plan import Step
-from feedline.sources.protocol import Watch
+from feedline.sources.protocol import CurrentSample
 from feedline.storage.prefetch import PrefetchedBytes, using_prefetched
 
 _SHORTEST_RUN = 8  # so that a run's turn with the GIL stays a small part of its cost
@@ -25,11 +25,11 @@ class Threads:
         self._work = work
         self._buffers = Buffers(work.pinned_for)
         even_share = max(-(-work.batch_size // work.workers), _SHORTEST_RUN)
-        longest = None if work.reader.in_memory else work.reader.longest_run
+        longest = None if work.filler.in_memory else work.filler.longest_run
         self._run_length = min(even_share, longest or even_share)
         runs_per_batch = -(-work.batch_size // self._run_length)
         self.depth = max(work.prefetch_factor, -(-work.prefetch_factor * work.workers // runs_per_batch))
-        self.reads_across_epochs = self.outlives_epoch = work.reader.is_constant
+        self.reads_across_epochs = self.outlives_epoch = work.filler.is_constant
         self._runs: SimpleQueue[tuple[_Job, int] | None] = SimpleQueue()
         self._closed = False
         self._threads = [
@@ -72,7 +72,7 @@ class _Job:
         self._step, self._supply, self._starts, self._allocate = step, supply, starts, allocate
         self._assembly: Assembly | None = None
         self._lock = threading.Lock()
-        self._unfinished = {start: Watch() for start in starts}
+        self._unfinished = {start: CurrentSample() for start in starts}
         self._errors: dict[int, BaseException] = {}
 
     def run(self, start: int) -> None:
@@ -101,6 +101,6 @@ class _Job:
         if self._supply is not None and (sample := self._supply.stalled_sample()) is not None:
             return work.reader.name(sample)
         for watch in list(self._unfinished.values()):
-            if watch.current is not None:
-                return watch.current()
+            if watch.name is not None:
+                return watch.name()
         return work.reader.name(int(self._step.indices[0])) if self._lock.locked() else name_batch(self._step)

@@ -1,7 +1,11 @@
-"""Picks the reader for a dataset. A class is read natively only while it still does what its maker wrote."""
+"""Finds the reader for a dataset, through a table of adapters.
+
+A known class is read natively only while it still does what its maker wrote. Anything else is read by its own code.
+"""
 
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,14 +20,38 @@ from feedline.sources.arrays import check_lengths
 from feedline.sources.arrays.array_reader import ArrayReader
 from feedline.sources.arrays.columns import Column
 from feedline.sources.arrays.pixels import labelled_reader
-from feedline.sources.combining import ConcatReader, subset_reader
+from feedline.sources.combining import ConcatReader, RemappedReader
 from feedline.sources.folder.image_files import ImageFileReader
 from feedline.sources.folder.listing import Listing
-from feedline.sources.opaque import OpaqueReader
-from feedline.sources.protocol import Reader, Source
+from feedline.sources.protocol import BulkReader, Reader, Source, digest
 
-# For each torchvision folder, by id: the samples that were packed, and the result.
+_OVERRIDES = "overrides how samples are read; put that code in its transform instead"
+
+# For each torchvision folder, by its id, this holds the samples that were last packed and their listing.
 _packed: dict[int, tuple[list[Any], Listing]] = {}
+
+
+class OpaqueReader(Reader):
+    """Reads a dataset through its own code. `why_slow` says what kept a known kind from its faster reader."""
+
+    def __init__(self, dataset: Any, why_slow: str | None = None) -> None:
+        super().__init__(dataset)
+        if why_slow is not None:
+            self.warning = f"Samples are read by Python code, which is slower: {type(dataset).__name__} {why_slow}."
+
+    def bulk_reader(self) -> BulkReader | None:
+        method = getattr(self.dataset, "__getitems__", None)
+        return method if callable(method) else None
+
+    def fingerprint(self) -> str:
+        ident = getattr(self.dataset, "ident", None)
+        return "ident:" + digest(str(ident())) if callable(ident) else super().fingerprint()
+
+
+def scaling_method(dataset: Any, name: str) -> Callable[..., Any] | None:
+    """Find `collate` or `set_seed` of a Scaling-style dataset. Without `ident`, such a name may mean something else."""
+    method = getattr(dataset, name, None) if callable(getattr(dataset, "ident", None)) else None
+    return method if callable(method) else None
 
 
 def check_dataset(dataset: Any) -> None:
@@ -34,7 +62,7 @@ def check_dataset(dataset: Any) -> None:
             "Dataset with __len__ and __getitem__."
         )
     if isinstance(dataset, str | bytes | os.PathLike):
-        raise ConfigError(  # not quoted, since a URL may hold a credential
+        raise ConfigError(  # The value is not quoted, since a URL may hold a credential.
             "The dataset is a path or URL; pass feedline.ImageFolder(path, transform), or feedline.Tars for shards."
         )
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
@@ -42,66 +70,76 @@ def check_dataset(dataset: Any) -> None:
 
 
 def reader_for(dataset: Any, dtype: torch.dtype | None = None) -> Reader:
-    """`dtype`, if given, is what the reader should fill in place of the inputs' floating type."""
-    if isinstance(dataset, Source):
-        maker = next(kind for kind in type(dataset).__mro__ if "_reader" in vars(kind))
-        return dataset._reader(dtype) if _reads_as(dataset, maker) else _overridden(dataset)
-    if isinstance(dataset, DatasetFolder):
-        return _torchvision_folder(dataset, dtype)
-    if isinstance(dataset, MNIST | CIFAR10):
-        return _torchvision_pixels(dataset, dtype)
-    if _reads_as(dataset, TensorDataset):
-        columns = [Column.of(tensor) for tensor in dataset.tensors]
-        if columns and all(columns):
-            check_lengths(dataset.tensors)
-            return ArrayReader(dataset, columns, bare=False)
-    if _reads_as(dataset, Subset) and hasattr(dataset.dataset, "__len__"):
-        chosen = np.asarray(dataset.indices)
-        if chosen.ndim == 1 and chosen.dtype.kind in "iu":
-            return subset_reader(dataset, reader_for(dataset.dataset, dtype), chosen.astype(np.int64))
-    if _reads_as(dataset, ConcatDataset):
-        return ConcatReader(dataset, [reader_for(part, dtype) for part in dataset.datasets])
-    return OpaqueReader(dataset)
+    """Make a reader whose filler writes `dtype`, if that is given, in place of the inputs' floating type."""
+    adapter = next((adapter for kind, adapter in _ADAPTERS.items() if isinstance(dataset, kind)), None)
+    return (adapter(dataset, dtype) if adapter else None) or OpaqueReader(dataset)
 
 
-def _reads_as(dataset: Any, maker: type) -> bool:
+def reads_as(dataset: Any, maker: type) -> bool:
+    """Tell whether `dataset` is a `maker` whose class has not overridden how samples are read."""
     return isinstance(dataset, maker) and all(
         getattr(type(dataset), method, None) is getattr(maker, method, None)
         for method in ("__getitem__", "__getitems__", "__len__")
     )
 
 
-def _overridden(dataset: Any) -> Reader:
-    return _not_native(dataset, "overrides how samples are read; put that code in its transform instead")
+def _own_source(dataset: Source, dtype: torch.dtype | None) -> Reader:
+    maker = next(kind for kind in type(dataset).__mro__ if "_reader" in vars(kind))
+    return dataset._reader(dtype) if reads_as(dataset, maker) else OpaqueReader(dataset, _OVERRIDES)
 
 
-def _not_native(dataset: Any, reason: str) -> Reader:
-    reader = OpaqueReader(dataset)
-    reader.warning = f"Samples are read by Python code, which is slower: {type(dataset).__name__} {reason}."
-    return reader
+def _tensor_dataset(dataset: Any, dtype: torch.dtype | None) -> Reader | None:
+    columns = [Column.of(tensor) for tensor in dataset.tensors] if reads_as(dataset, TensorDataset) else []
+    if not columns or not all(columns):
+        return None
+    check_lengths(dataset.tensors)
+    return ArrayReader(dataset, columns, bare=False)
 
 
-def _torchvision_folder(dataset: Any, dtype: torch.dtype | None) -> Reader:
-    if not isinstance(dataset, torchvision.datasets.ImageFolder) and dataset.loader not in (default_loader, pil_loader):
-        return OpaqueReader(dataset)  # not images, for all that is known
-    if not _reads_as(dataset, DatasetFolder):
-        return _overridden(dataset)
-    if dataset.loader not in (default_loader, pil_loader) or torchvision.get_image_backend() != "PIL":
-        return _not_native(dataset, "has a loader of its own; use torchvision's default one")
+def _subset(dataset: Any, dtype: torch.dtype | None) -> Reader | None:
+    if not reads_as(dataset, Subset) or not hasattr(dataset.dataset, "__len__"):
+        return None
+    given = np.asarray(dataset.indices)
+    if given.ndim != 1 or given.dtype.kind not in "iu":
+        return None
+    whole, chosen = reader_for(dataset.dataset, dtype), given.astype(np.int64)
+    name = digest(chosen)
+    if not isinstance(whole, OpaqueReader):  # The indices of a user's own dataset need not be positions.
+        size = len(whole.dataset)
+        if (outside := chosen[(chosen < -size) | (chosen >= size)]).size:
+            raise ConfigError(f"The Subset has index {outside[0]} and its dataset has {size} samples; remove it.")
+        chosen = np.where(chosen < 0, chosen + size, chosen)
+    return RemappedReader(dataset, whole, chosen.__getitem__, name)
+
+
+def _concat(dataset: Any, dtype: torch.dtype | None) -> Reader | None:
+    if not reads_as(dataset, ConcatDataset):
+        return None
+    return ConcatReader(dataset, [reader_for(part, dtype) for part in dataset.datasets])
+
+
+def _torchvision_folder(dataset: Any, dtype: torch.dtype | None) -> Reader | None:
+    has_usual_loader = dataset.loader in (default_loader, pil_loader)
+    if not isinstance(dataset, torchvision.datasets.ImageFolder) and not has_usual_loader:
+        return None  # Its files may not be images at all.
+    if not reads_as(dataset, DatasetFolder):
+        return OpaqueReader(dataset, _OVERRIDES)
+    if not has_usual_loader or torchvision.get_image_backend() != "PIL":
+        return OpaqueReader(dataset, "has a loader of its own; use torchvision's default one")
     listing = _listing_of(dataset)
     if listing is None:
-        return _not_native(dataset, "has samples that are not (path, int); use whole numbers as labels")
+        return OpaqueReader(dataset, "has samples that are not (path, int); use whole numbers as labels")
     return ImageFileReader(dataset, listing, dtype)
 
 
 def _torchvision_pixels(dataset: Any, dtype: torch.dtype | None) -> Reader:
     is_mnist = isinstance(dataset, MNIST)
-    if not _reads_as(dataset, MNIST if is_mnist else CIFAR10):
-        return _overridden(dataset)
+    if not reads_as(dataset, MNIST if is_mnist else CIFAR10):
+        return OpaqueReader(dataset, _OVERRIDES)
     reader = labelled_reader(dataset, dtype)
     # MNIST turns each label into an int. CIFAR hands it on as it is.
     if reader is None or not (is_mnist or set(map(type, dataset.targets)) <= {int, np.int64}):
-        return _not_native(
+        return OpaqueReader(
             dataset, "no longer has uint8 images and an int for each; use feedline.Arrays for other data"
         )
     return reader
@@ -120,3 +158,15 @@ def _listing_of(dataset: Any) -> Listing | None:
     listing = Listing.of_samples(dataset.root, samples)
     _packed[id(dataset)] = [tuple(each) for each in samples], listing
     return listing
+
+
+# The first row that matches decides. An adapter returns None to have the dataset read by its own code.
+_ADAPTERS: dict[type, Callable[[Any, torch.dtype | None], Reader | None]] = {
+    Source: _own_source,
+    DatasetFolder: _torchvision_folder,
+    MNIST: _torchvision_pixels,
+    CIFAR10: _torchvision_pixels,
+    TensorDataset: _tensor_dataset,
+    Subset: _subset,
+    ConcatDataset: _concat,
+}

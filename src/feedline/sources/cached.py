@@ -8,11 +8,12 @@ import torch
 from feedline.errors import ConfigError, whole_number
 from feedline.ranks.resources import memory_share
 from feedline.sources.adapters import check_dataset, reader_for
-from feedline.sources.drawn import DrawnSource
+from feedline.sources.combining import leaves_of
 from feedline.sources.growing import GrowingSource
 from feedline.sources.images import ImageReader
+from feedline.sources.mixtures import DrawnSource
 from feedline.sources.pixel_cache import PixelCache
-from feedline.sources.protocol import Reader, Source
+from feedline.sources.protocol import Reader, Source, filler_of, stored_sample_bytes
 
 _MOST_BYTES = 1 << 44  # still fits in the address space
 
@@ -61,19 +62,18 @@ class Cached(Source):
         return vars(self) | ({} if get_spawning_popen() else {"_kept": None})
 
     def _sample_bytes(self) -> int | None:
-        return self._source._sample_bytes() if isinstance(self._source, Source) else None
+        return stored_sample_bytes(self._source)
 
     def _reader(self, dtype: torch.dtype | None) -> Reader:
         reader = reader_for(self._source, dtype)
-        decoders = [each for each in reader.leaves() if isinstance(each, ImageReader) and each.cache_key()]
+        decoders = [each for each in leaves_of(reader) if isinstance(each, ImageReader) and each.cache_key()]
         if not decoders:
-            if not reader.in_memory:
+            if not all(filler and filler.in_memory for filler in map(filler_of, leaves_of(reader))):
                 reader.warning = reader.warning or (
                     f"Cached keeps nothing of {type(self._source).__name__}, since it cannot tell which of its work is "
                     "random; use it on a folder of images whose transform starts with a step that Feedline knows."
                 )
             return reader
-        reader.origin = self
         contents = [each.cache_key() for each in decoders]
         if self._kept is None or self._kept[0] != contents:
             slots = sum(len(each.dataset) for each in decoders)

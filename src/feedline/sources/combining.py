@@ -1,132 +1,158 @@
-"""Reads through torch's `Subset` and `ConcatDataset` to the datasets inside."""
+"""Readers that only map indices to other readers, as those of a `Subset` and a `ConcatDataset` do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from feedline.errors import ConfigError
 from feedline.sampling.order import Indices
-from feedline.sources.opaque import OpaqueReader
-from feedline.sources.protocol import Reader, Run, digest
+from feedline.sources.protocol import (
+    BulkReader,
+    Filler,
+    RangeFinder,
+    Reader,
+    Run,
+    bulk_reader_of,
+    digest,
+    filler_of,
+    range_finder_of,
+)
 from feedline.storage import ByteRanges
 
+# A route holds a part's number, which of the given indices fall to that part, and their indices within it.
+_Route = tuple[int, Indices | slice, Indices]
 
-class _Combined(Reader):
-    """Maps each of its indices to a sample of one of its parts."""
+
+class _CombinedReader(Reader):
+    """A subclass says only where its indices lead. Whatever the parts can do is then passed along those routes."""
 
     def __init__(self, dataset: Any, parts: Sequence[Reader]) -> None:
         super().__init__(dataset)
-        self._parts = parts
-        layouts = {part.layout for part in parts}
-        self.layout = layouts.pop() if len(layouts) == 1 else None
+        self.parts = parts
         self.warning = next((part.warning for part in parts if part.warning), None)
-        self.is_constant = all(part.is_constant for part in parts)
-        self.longest_run = min((part.longest_run for part in parts if part.longest_run), default=None)
-        self.in_memory = all(part.in_memory for part in parts)
-        self.is_remote = any(part.is_remote for part in parts)
         self.sample_stage = max(part.sample_stage for part in parts)
-        tables = [part.pixel_table for part in parts if part.pixel_table is not None]
-        if self.layout is not None and len(tables) == len(parts) and all(map(tables[0].equal, tables)):
-            self.pixel_table = tables[0]
 
-    def _locate(self, index: int) -> tuple[Reader, int]:
+    def routes(self, indices: Indices) -> Iterator[_Route]:
+        raise NotImplementedError
+
+    def route(self, index: int) -> tuple[int, int]:
+        """Return the number of one sample's part, and the sample's index there."""
         raise NotImplementedError
 
     def sample(self, index: int, key: int) -> Any:
-        part, inner = self._locate(index)
-        return part.sample(inner, key)
-
-    def shape_of(self, index: int, key: int) -> tuple[int, ...]:
-        part, inner = self._locate(index)
-        return part.shape_of(inner, key)
-
-    def is_gil_bound(self) -> bool:
-        return all(part.is_gil_bound() for part in self._parts)
-
-    def leaves(self) -> list[Reader]:
-        return [leaf for part in self._parts for leaf in part.leaves()]
+        number, inner = self.route(index)
+        return self.parts[number].sample(inner, key)
 
     def name(self, index: int) -> str:
-        part, inner = self._locate(index)
+        number, inner = self.route(index)
+        part = self.parts[number]
         return f"{super().name(index)}, which is {part.name(inner)} of the {type(part.dataset).__name__}"
 
     def signature(self) -> Any:
-        return self.fingerprint(), [part.signature() for part in self._parts]
+        return self.fingerprint(), [part.signature() for part in self.parts]
 
     def explain(self) -> list[str]:
-        lines = list(dict.fromkeys(line for part in self._parts for line in part.explain()))
-        if self.layout is None and all(part.layout is not None for part in self._parts):
+        lines = list(dict.fromkeys(line for part in self.parts for line in part.explain()))
+        if self.filler() is None and all(map(filler_of, self.parts)):
             lines.append("Not native: the parts differ in shape or dtype, so samples are collated one by one.")
         return lines
 
-    def begin_epoch(self) -> None:
-        for part in self._parts:
-            part.begin_epoch()
+    def begin_epoch(self, epoch: int) -> None:
+        for part in self.parts:
+            part.begin_epoch(epoch)
 
     def end_epoch(self) -> None:
-        for part in self._parts:
+        for part in self.parts:
             part.end_epoch()
 
+    def filler(self) -> Filler | None:
+        fillers = [filler for filler in map(filler_of, self.parts) if filler]
+        if len(fillers) < len(self.parts) or any(each.layout != fillers[0].layout for each in fillers):
+            return None
 
-class Remapped(_Combined):
-    """Sample i is the whole's sample `mapping(i)`. `name` tells one mapping from another."""
+        def fill(run: Run) -> None:
+            for number, its, indices in self.routes(run.indices):
+                fillers[number].fill(run._replace(rows=run.rows[its], indices=indices, keys=run.keys[its]))
+
+        def shape_of(index: int, key: int) -> tuple[int, ...]:
+            number, inner = self.route(index)
+            return fillers[number].shape_of(inner, key)
+
+        tables = [each.pixel_table for each in fillers if each.pixel_table is not None]
+        return Filler(
+            fillers[0].layout,
+            fill,
+            shape_of,
+            is_constant=all(each.is_constant for each in fillers),
+            in_memory=all(each.in_memory for each in fillers),
+            longest_run=min(each.longest_run for each in fillers),
+            is_gil_bound=lambda: all(each.is_gil_bound() for each in fillers),
+            pixel_table=tables[0] if len(tables) == len(fillers) and all(map(tables[0].equal, tables)) else None,
+        )
+
+    def range_finder(self) -> RangeFinder | None:
+        finders = [range_finder_of(part) for part in self.parts]
+
+        def find(indices: Indices) -> list[ByteRanges]:
+            found, rows = [], np.arange(len(indices))
+            for number, its, inner in self.routes(indices):
+                if finder := finders[number]:
+                    found += [each._replace(rows=rows[its][each.rows]) for each in finder(inner)]
+            return found
+
+        return find if any(finders) else None
+
+
+class RemappedReader(_CombinedReader):
+    """Sample i is sample `mapping(i)` of `whole`. `name` tells one mapping from another."""
 
     def __init__(self, dataset: Any, whole: Reader, mapping: Callable[[Indices], Indices], name: str) -> None:
         super().__init__(dataset, [whole])
-        self._whole, self._mapping, self._name = whole, mapping, name
-        self.reads_together = whole.reads_together
+        self._mapping, self._name = mapping, name
 
-    def _locate(self, index: int) -> tuple[Reader, int]:
-        return self._whole, int(self._mapping(np.array([index]))[0])
+    def routes(self, indices: Indices) -> Iterator[_Route]:
+        yield 0, slice(None), self._mapping(indices)
 
-    def together(self, indices: list[int]) -> Any:
-        return self._whole.together(self._mapping(np.array(indices)).tolist())
-
-    def fill(self, run: Run) -> None:
-        self._whole.fill(run._replace(indices=self._mapping(run.indices)))
-
-    def spans(self, indices: Indices) -> list[ByteRanges]:
-        return self._whole.spans(self._mapping(indices))
+    def route(self, index: int) -> tuple[int, int]:
+        return 0, int(self._mapping(np.array([index]))[0])
 
     def fingerprint(self) -> str:
-        return "subset:" + digest(self._whole.fingerprint(), self._name)
+        return "subset:" + digest(self.parts[0].fingerprint(), self._name)
+
+    def bulk_reader(self) -> BulkReader | None:
+        read = bulk_reader_of(self.parts[0])
+        return None if read is None else lambda indices: read(self._mapping(np.array(indices)).tolist())
 
 
-def subset_reader(dataset: Any, whole: Reader, chosen: Indices) -> Reader:
-    name = digest(chosen)
-    if not isinstance(whole, OpaqueReader):  # whose keys need not be positions
-        size = len(whole.dataset)
-        if (outside := chosen[(chosen < -size) | (chosen >= size)]).size:
-            raise ConfigError(f"The Subset has index {outside[0]} and its dataset has {size} samples; remove it.")
-        chosen = np.where(chosen < 0, chosen + size, chosen)
-    return Remapped(dataset, whole, chosen.__getitem__, name)
-
-
-class ConcatReader(_Combined):
+class ConcatReader(_CombinedReader):
     def __init__(self, dataset: Any, parts: Sequence[Reader]) -> None:
         super().__init__(dataset, parts)
         self._starts = np.array([0, *dataset.cumulative_sizes], np.int64)
 
-    def _locate(self, index: int) -> tuple[Reader, int]:
-        number = int(self._starts.searchsorted(index, "right")) - 1
-        return self._parts[number], index - int(self._starts[number])
-
-    def fill(self, run: Run) -> None:
-        numbers = self._starts.searchsorted(run.indices, "right") - 1
-        for number in np.unique(numbers):
-            its = numbers == number
-            indices = run.indices[its] - self._starts[number]
-            self._parts[number].fill(run._replace(rows=run.rows[its], indices=indices, keys=run.keys[its]))
-
-    def spans(self, indices: Indices) -> list[ByteRanges]:
+    def routes(self, indices: Indices) -> Iterator[_Route]:
         numbers = self._starts.searchsorted(indices, "right") - 1
-        found = []
-        for number in np.unique(numbers):
-            rows = np.flatnonzero(numbers == number)
-            its = self._parts[number].spans(indices[rows] - self._starts[number])
-            found += [spans._replace(rows=rows[spans.rows]) for spans in its]
-        return found
+        for number in np.unique(numbers).tolist():
+            its = np.flatnonzero(numbers == number)
+            yield number, its, indices[its] - self._starts[number]
+
+    def route(self, index: int) -> tuple[int, int]:
+        number = int(self._starts.searchsorted(index, "right")) - 1
+        return number, index - int(self._starts[number])
 
     def fingerprint(self) -> str:
-        return "concat:" + digest(self._starts, *(part.fingerprint() for part in self._parts))
+        return "concat:" + digest(self._starts, *(part.fingerprint() for part in self.parts))
+
+
+def leaves_of(reader: Reader) -> list[Reader]:
+    """List the readers that do this one's work, which is the reader itself unless it only maps indices."""
+    return (
+        [leaf for part in reader.parts for leaf in leaves_of(part)] if isinstance(reader, _CombinedReader) else [reader]
+    )
+
+
+def locate(reader: Reader, index: int) -> tuple[Reader, int]:
+    """Find the reader that really reads a sample, and the sample's index there."""
+    while isinstance(reader, _CombinedReader):
+        number, index = reader.route(index)
+        reader = reader.parts[number]
+    return reader, index

@@ -16,7 +16,7 @@ from feedline.image.rendering import Indices, Renderer, blaming
 from feedline.image.seek_cache import SeekStore
 from feedline.sources.images import ImageReader, as_bits
 from feedline.sources.pixel_cache import PixelCache
-from feedline.sources.protocol import Run
+from feedline.sources.protocol import Filler, Run
 
 _SMALL_FILE_BYTES = 16_000  # below this, Pillow takes about as long to open a file as to decode it
 _WORTH_PROCESSES = 2000  # samples
@@ -33,7 +33,6 @@ class _Shortcut(NamedTuple):
 
 
 class EncodedImageReader(ImageReader):
-    is_constant = True
     store: SeekStore
     _shortcut: _Shortcut | None = None
 
@@ -52,13 +51,28 @@ class EncodedImageReader(ImageReader):
         """The size of a typical file; None if they are mostly named as JPEGs."""
         raise NotImplementedError
 
-    def is_gil_bound(self) -> bool:
+    def _fill(self, run: Run) -> None:
+        raise NotImplementedError
+
+    def filler(self) -> Filler | None:
+        if self.layout is None:
+            return None
+        return Filler(
+            self.layout,
+            self._fill,
+            self._shape_of,
+            is_constant=True,
+            is_gil_bound=self._is_gil_bound,
+            pixel_table=self._pixel_table,
+        )
+
+    def _is_gil_bound(self) -> bool:
         if self._shortcut or len(self.dataset) < _WORTH_PROCESSES:
             return False
         size = self._usual_bytes_unless_jpeg()
         return size is not None and size < _SMALL_FILE_BYTES
 
-    def shape_of(self, index: int, key: int) -> tuple[int, ...]:
+    def _shape_of(self, index: int, key: int) -> tuple[int, ...]:
         rendered = self._through_cache(index, key, None)
         return (self._batch_renderer.file(self._file(index), key) if rendered is None else rendered).shape
 
@@ -74,8 +88,8 @@ class EncodedImageReader(ImageReader):
         kept = [f"Cached: {self._shortcut.cache.describe()}."] if self._shortcut else []
         return [*super().explain(), f"Seek index: {self.store.describe()}.", *kept]
 
-    def begin_epoch(self) -> None:
-        super().begin_epoch()
+    def begin_epoch(self, epoch: int) -> None:
+        super().begin_epoch(epoch)
         self.store.refresh()
 
     def end_epoch(self) -> None:
@@ -101,7 +115,7 @@ class EncodedImageReader(ImageReader):
         if len(indices):
             files, places = find(indices)
             # Not through `run`: that cycle would keep the batch's memory from being used again.
-            run.watch.current = lambda: self.name(int(indices[done.argmin()]))
+            run.current.name = lambda: self.name(int(indices[done.argmin()]))
             self._batch_renderer.files(files, places, run.keys, as_bits(run.columns[0]), run.rows, done)
 
     def _fixed_geometry(self) -> Geometry:
@@ -117,7 +131,7 @@ class EncodedImageReader(ImageReader):
         """Fills what it can, and returns the rest."""
         out, left, first = as_bits(run.columns[0]), [], np.zeros(1, np.int64)
         for number, index in enumerate(run.indices.tolist()):
-            run.watch.current = functools.partial(self.name, index)
+            run.current.name = functools.partial(self.name, index)
             if (pixels := self._pixels(shortcut, index, None)) is None:
                 left.append(number)
                 continue

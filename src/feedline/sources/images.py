@@ -26,6 +26,8 @@ class ImageReader(Reader):
 
     sample_stage = READ
     store: SeekStore | None = None
+    layout: Layout | None = None  # This is set if the whole transform runs natively.
+    _pixel_table: torch.Tensor | None = None
     _exif = False
 
     def __init__(
@@ -55,7 +57,7 @@ class ImageReader(Reader):
             else:
                 self._batch_table = self._table
             if self._batch_table.is_floating_point() and not translation.erasings:
-                self.pixel_table = self._batch_table
+                self._pixel_table = self._batch_table
             size = translation.size(source_size)
             images = Field(None if size is None else (channels, *size), self._batch_table.dtype)
             self.layout = Layout((images, Field((), torch.int64)))
@@ -79,7 +81,7 @@ class ImageReader(Reader):
             lines += [f"Not native: {', '.join(rest)}.", f"Why: {self._obstacle}."]
         return lines
 
-    def begin_epoch(self) -> None:
+    def begin_epoch(self, epoch: int) -> None:
         if missing := native_missing():
             _warn_of_pillow(missing)
 

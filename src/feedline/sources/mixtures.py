@@ -1,9 +1,9 @@
-"""Several sources in set shares, and one source with a weight for each sample."""
+"""`Mix` and `Weighted`, the sources that choose their own samples from a pool of others."""
 
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, Literal
 
@@ -13,19 +13,77 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from feedline.errors import ConfigError, whole_number
-from feedline.sampling.order import Picker
-from feedline.sampling.weights import Quotas, Weights, checked_weights
-from feedline.sources.adapters import check_dataset
+from feedline.sampling.order import Indices, Picker
+from feedline.sampling.weights import Laps, Quotas, Weights, checked_weights
+from feedline.sources.adapters import check_dataset, reader_for
 from feedline.sources.arrays import Arrays
-from feedline.sources.drawn import DrawnSource, PickerFor, is_drawn, pool_of
+from feedline.sources.combining import RemappedReader
 from feedline.sources.growing import GrowingSource
+from feedline.sources.protocol import Reader, Source, digest
 
-# Holds decimals, thirds and sevenths exactly, and is coarse enough to hide the last digits of a power.
+# The loader passes a function that says in which order to go through an ordinary source.
+PickerFor = Callable[[Any], Picker]
+
+# This scale holds decimals, thirds and sevenths exactly, and is coarse enough to hide the last digits of a power.
 _SHARE_SCALE = 2**6 * 3**3 * 5**6 * 7
 
 
+class DrawnSource(Source):
+    """Given to a loader, it draws anew for every epoch. Indexed like any dataset, it is one fixed epoch."""
+
+    _length: int
+
+    def _pool(self) -> Any:
+        """Return the dataset that the picker's indices are of."""
+        raise NotImplementedError
+
+    def _picker(self, picker_for: PickerFor) -> Picker:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        return self._pool()[int(self._fixed(np.array([range(self._length)[index]]))[0])]
+
+    def _reader(self, dtype: torch.dtype | None) -> Reader:
+        name = digest(self._fixed_picker().describe(), str(self._length))
+        reader = RemappedReader(self, reader_for(self._pool(), dtype), self._fixed, name)
+        if not self._holds_each_once():
+            kind = type(self).__name__
+            reader.warning = (
+                f"A {kind} inside another dataset is one fixed draw, so every epoch has the same samples; put the "
+                f"Subset or ConcatDataset inside the {kind}, or join with Mix."
+            )
+        return reader
+
+    def _holds_each_once(self) -> bool:
+        """Tell whether every epoch is the whole pool, so that fixing one loses nothing."""
+        return False
+
+    def _fixed_picker(self) -> Picker:
+        return self._picker(lambda source: Laps(len(source), shuffled=True))
+
+    def _fixed(self, indices: Indices) -> Indices:
+        return self._fixed_picker().pick(indices, 0)
+
+
+def pool_of(dataset: Any) -> Any:
+    """Return the dataset that the loader's indices refer to."""
+    return dataset._pool() if is_drawn(dataset) else dataset
+
+
+def picker_of(dataset: DrawnSource, picker_for: PickerFor) -> Picker:
+    return dataset._picker(picker_for)
+
+
+def is_drawn(dataset: Any) -> bool:
+    """A subclass that reads samples in its own way does not count, and is indexed like any dataset."""
+    return isinstance(dataset, DrawnSource) and type(dataset).__getitem__ is DrawnSource.__getitem__
+
+
 class Mix(DrawnSource):
-    """`sources` in the shares that `weights` gives; else by size, raised to the power of 1 / `temperature`.
+    """Mixes `sources` in the shares that `weights` gives, or else by their sizes to the power of 1 / `temperature`.
 
     An epoch has `length` samples, by default as many as the sources together. Each source is gone through completely
     before any of its samples comes again, across epochs too.
@@ -40,7 +98,7 @@ class Mix(DrawnSource):
         length: int | None = None,
     ) -> None:
         if isinstance(sources, torch.utils.data.Dataset | str) or not isinstance(sources, Sequence) or not sources:
-            kind = type(sources).__name__  # a URL's text may hold credentials
+            kind = type(sources).__name__  # The value is not quoted, since a URL may hold a credential.
             raise ConfigError(f"This {kind} is not a list of datasets; pass at least one as sources, in a list.")
         for source in sources:
             _check_source(source)
@@ -71,7 +129,7 @@ class Mix(DrawnSource):
 
 
 class Weighted(DrawnSource):
-    """`length` independent draws from `source` an epoch, by a weight for each sample; "balanced" evens out classes."""
+    """Draws `length` samples an epoch from `source`, independently and by weight. "balanced" evens out the classes."""
 
     def __init__(
         self, source: Any, weights: Sequence[float] | Literal["balanced"] | Any, *, length: int | None = None
@@ -107,7 +165,7 @@ def _check_source(source: Any) -> None:
 
 
 def _shares(sizes: list[int], weights: Sequence[float] | None, temperature: float | None) -> list[int]:
-    """Whole numbers, so that quotas are exact."""
+    """Turn the weights into whole numbers, so that the quotas are exact."""
     if weights is not None and temperature is not None:
         raise ConfigError("weights= and temperature= both set the shares; pass one.")
     if weights is None:

@@ -1,8 +1,10 @@
-"""What the loader needs of a dataset. A `Reader` is a view of one as it is set up at the start of an iteration."""
+"""What the loader needs of a dataset: a `Reader` of samples, which may also follow three optional protocols."""
 
 import hashlib
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -14,124 +16,159 @@ from feedline.storage import ByteRanges
 from feedline.util.timing import DATASET
 
 
-class Field(NamedTuple):
-    shape: tuple[int, ...] | None  # of one sample; None where that depends on the sample
-    dtype: torch.dtype
-
-
-class Layout(NamedTuple):
-    """The tensors of a batch. By default they are handed over as a list, as `default_collate` does for tuples."""
-
-    fields: tuple[Field, ...]
-    bare: bool = False  # the only tensor by itself
-    keys: tuple[str, ...] | None = None  # as a dict
-
-
-class Watch:
-    """Lets the training loop ask which sample a thread is stuck on."""
-
-    current: Callable[[], str] | None = None
-
-
-class Run(NamedTuple):
-    """Some samples to write into a batch: sample `indices[k]`, drawn with `keys[k]`, goes to row `rows[k]`."""
-
-    columns: list[NDArray[Any]]  # one per field, over the whole batch; see `as_array`
-    rows: Indices
-    indices: Indices
-    keys: Keys
-    watch: Watch
-
-
 class Reader:
-    """Reads any map-style dataset through its own `__getitem__`. Subclasses know more, and can fill whole batches."""
+    """Reads a dataset one sample at a time. A new reader is made for each pass, from the dataset as it then stands."""
 
-    layout: Layout | None = None  # set if `fill` works
-    warning: str | None = None  # set if the native path was in reach and was missed
-    is_constant = False  # nothing that `signature` misses can change a sample, so the next epoch may be read early
-    in_memory = False  # `fill` only copies from RAM, so a small batch is not worth a thread
-    longest_run: int | None = 32  # samples a thread takes at a time, to share out a batch and stop quickly
-    reads_together = False  # set if `together` works
-    is_remote = False  # set if `spans` has anything to say
-    sample_stage = DATASET  # what the time in `sample` counts as, where nothing within it knows better
-    pixel_table: torch.Tensor | None = None  # set if the inputs are just `pixel_table[channel, pixel]`
+    warning: str | None = None  # The loader gives this warning if the native path was within reach and was missed.
+    sample_stage = DATASET  # `stats()` counts the time in `sample` as this stage, unless inner code names another.
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.origin = dataset  # what another process makes this reader from; a wrapper may put itself here
 
     def sample(self, index: int, key: int) -> Any:
-        """One sample. The global generators have been seeded from `key`."""
+        """Read one sample. The global generators have been seeded from `key`."""
         return self.dataset[index]
 
-    def together(self, indices: list[int]) -> Any:
-        """What the dataset's `__getitems__` gives."""
-        raise NotImplementedError
-
-    def fill(self, run: Run) -> None:
-        """Write samples into a batch, on any thread and without running the user's code."""
-        raise NotImplementedError
-
-    def is_gil_bound(self) -> bool:
-        """Whether `fill` would spend most of its time in Python, so that threads would only take turns."""
-        return False
-
-    def shape_of(self, index: int, key: int) -> tuple[int, ...]:
-        """The shape that this sample has in the field whose shape the layout leaves open."""
-        raise NotImplementedError
-
-    def spans(self, indices: Indices) -> list[ByteRanges]:
-        """Where these samples lie in remote objects, so that they can be fetched ahead. See `feedline.storage`."""
-        return []
-
-    def leaves(self) -> list["Reader"]:
-        """The readers that do this one's work: itself, unless it only maps indices."""
-        return [self]
-
     def name(self, index: int) -> str:
+        """Name a sample in an error message."""
         return f"sample {index}"
 
     def fingerprint(self) -> str:
-        """Names the data, wherever it lies. It is saved in states, so a released one must not change."""
+        """Identify the data, wherever it lies. States hold this text, so a released one must not change."""
         return "dataset"
 
     def signature(self) -> Any:
-        """Equal for two readers if work that was started for one is right for the other."""
+        """Return a value that is equal for two readers if workers that were started for one can serve the other."""
         return id(self.dataset)
 
     def explain(self) -> list[str]:
         return [f"Not native: {type(self.dataset).__name__} is read through its own __getitem__."]
 
-    def begin_epoch(self) -> None:
-        """A chance to pick up what other ranks have learned about the data."""
+    def begin_epoch(self, epoch: int) -> None:
+        """Learn which epoch is about to be read. Each process that reads gets this call, after a resume too."""
 
     def end_epoch(self) -> None:
-        """A chance to share what this rank has learned about the data."""
+        """Share what this process has learned about the data, such as new seek points."""
 
 
 class Source(torch.utils.data.Dataset[Any]):
-    """A dataset of Feedline's own."""
+    """A dataset of Feedline's own, which makes its own reader."""
 
     def _reader(self, dtype: torch.dtype | None) -> Reader:
-        """`dtype`, if given, is what `fill` should write in place of the inputs' floating type.
+        """Make a reader whose filler writes `dtype`, if that is given, in place of the inputs' floating type.
 
-        uint8 is asked only of a reader that has a `pixel_table`, and leaves the looking up to the caller.
+        The loader asks for uint8 only if the filler has a `pixel_table`, and then does the look-up itself.
         """
         raise NotImplementedError
 
     def _sample_bytes(self) -> int | None:
-        """The mean stored size of a sample, if known. It sets the block length, so it must depend on the data alone."""
+        """Return the mean stored size of a sample. It sets the block length, so it must depend on the data alone."""
         return None
 
 
+class Field(NamedTuple):
+    """One tensor of a sample. Its shape is None if that differs from sample to sample."""
+
+    shape: tuple[int, ...] | None
+    dtype: torch.dtype
+
+
+class Layout(NamedTuple):
+    """The tensors of a batch. They are handed over in a list, as `default_collate` hands over tuples."""
+
+    fields: tuple[Field, ...]
+    bare: bool = False  # The only tensor is handed over by itself.
+
+    @property
+    def sample_bytes(self) -> int:
+        return sum(math.prod(shape or ()) * dtype.itemsize for shape, dtype in self.fields)
+
+
+class CurrentSample:
+    """A thread leaves a function here that names the sample it is reading, for the message of a timeout."""
+
+    name: Callable[[], str] | None = None
+
+
+class Run(NamedTuple):
+    """Some samples to write into a batch: sample `indices[k]`, drawn with `keys[k]`, goes to row `rows[k]`."""
+
+    columns: list[NDArray[Any]]  # Each field has one array over the whole batch, as `as_array` gives it.
+    rows: Indices
+    indices: Indices
+    keys: Keys
+    current: CurrentSample
+
+
+@dataclass(frozen=True)
+class Filler:
+    """Writes samples straight into a batch, on any thread and without running the user's code."""
+
+    layout: Layout
+    fill: Callable[[Run], None]
+    # If the layout leaves a shape open, this finds it from a sample's index and key.
+    shape_of: Callable[[int, int], tuple[int, ...]] = lambda index, key: ()
+    # The next epoch may be read early, because no sample can change unless the reader's signature does.
+    is_constant: bool = False
+    # Filling only copies from memory, so a small batch is not worth handing to a thread.
+    in_memory: bool = False
+    # A thread takes at most this many samples at a time, so that a batch is shared out and work stops quickly.
+    longest_run: int = 32
+    # This tells whether filling is mostly Python code, so that threads would only take turns. It may look at files.
+    is_gil_bound: Callable[[], bool] = lambda: False
+    # If this is set, the inputs are exactly `pixel_table[channel, pixel]`, which a GPU can look up.
+    pixel_table: torch.Tensor | None = None
+
+
+RangeFinder = Callable[[Indices], list[ByteRanges]]
+BulkReader = Callable[[list[int]], Any]
+
+
+# Whether a reader can do these things depends on its transform or its files, so each method may return None.
+
+
+@runtime_checkable
+class FillsBatches(Protocol):
+    def filler(self) -> Filler | None: ...
+
+
+@runtime_checkable
+class HasRemoteRanges(Protocol):
+    def range_finder(self) -> RangeFinder | None:
+        """Return a function that says where samples lie in remote objects, so that they can be fetched ahead."""
+
+
+@runtime_checkable
+class ReadsInBulk(Protocol):
+    def bulk_reader(self) -> BulkReader | None:
+        """Return a function that reads several samples in one call, as a dataset's `__getitems__` does."""
+
+
+def filler_of(reader: Reader) -> Filler | None:
+    return reader.filler() if isinstance(reader, FillsBatches) else None
+
+
+def range_finder_of(reader: Reader) -> RangeFinder | None:
+    return reader.range_finder() if isinstance(reader, HasRemoteRanges) else None
+
+
+def bulk_reader_of(reader: Reader) -> BulkReader | None:
+    return reader.bulk_reader() if isinstance(reader, ReadsInBulk) else None
+
+
+def stored_sample_bytes(dataset: Any) -> int | None:
+    return dataset._sample_bytes() if isinstance(dataset, Source) else None
+
+
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
-    """A NumPy view of a CPU tensor; of its bits, where NumPy lacks the dtype."""
+    """View a CPU tensor as a NumPy array. Where NumPy lacks the dtype, the array holds the bits as integers."""
     if tensor.dtype.is_floating_point and tensor.dtype not in (torch.float16, torch.float32, torch.float64):
         tensor = tensor.view(torch.int16 if tensor.dtype.itemsize == 2 else torch.uint8)
     return tensor.numpy()
 
 
 def digest(*parts: bytes | str | NDArray[Any]) -> str:
+    """Hash the parts to 16 digits. Fingerprints are made of these, so the result must not change."""
     hashed = hashlib.blake2b(digest_size=8)
     for part in parts:
         if isinstance(part, np.ndarray):

@@ -14,9 +14,10 @@ from torchvision.transforms import v2
 
 from feedline.image.translate.recognize import Transform, flatten
 from feedline.sampling.order import Indices
+from feedline.sources.adapters import reader_for
 from feedline.sources.arrays import Arrays
 from feedline.sources.growing import Cut
-from feedline.sources.protocol import Field, Layout, Reader, Run, Source, as_array
+from feedline.sources.protocol import BulkReader, Field, Filler, Layout, Reader, Run, Source, as_array, filler_of
 from feedline.stream.log import Rows
 from feedline.stream.selection import Selection
 from feedline.stream.wire import FieldType
@@ -68,6 +69,9 @@ class StreamCut(Source):
         return CutReader(self, dtype)
 
 
+_Stage = tuple[NDArray[Any], Reader, Any]
+
+
 class CutReader(Reader):
     """Downloads straight into the batch. A transformed field goes through a block that is read as `Arrays` are."""
 
@@ -78,31 +82,35 @@ class CutReader(Reader):
         super().__init__(dataset)
         self._dtype = dtype
         self._run_length = min(max(_RUN_BYTES // max(sum(kind.nbytes for kind in dataset.types), 1), 1), _LONGEST_RUN)
-        self.longest_run = self._run_length
-        self._stages: deque[tuple[NDArray[Any], Reader]] = deque()
+        self._stages: deque[_Stage] = deque()
         self._is_transformed = bool(dataset.types and flatten(dataset.transform))
-        self.reads_together = not self._is_transformed
-        fields = [Field(kind.shape, getattr(torch, kind.dtype)) for kind in dataset.types]
         if self._is_transformed:
-            with self._stage() as (_, reader):
+            with self._stage() as (_, reader, _):
                 self.warning = reader.warning
-                fields = [] if reader.layout is None else [reader.layout.fields[0], *fields[1:]]
-        if fields and dataset.selection.keys is None:
-            self.layout = Layout(tuple(fields), dataset.selection.bare)
 
-    def together(self, indices: list[int]) -> Any:
-        return self.dataset.__getitems__(indices)
+    def filler(self) -> Filler | None:
+        fields = [Field(kind.shape, getattr(torch, kind.dtype)) for kind in self.dataset.types]
+        if self._is_transformed:
+            with self._stage() as (_, _, filler):
+                fields = [] if filler is None else [filler.layout.fields[0], *fields[1:]]
+        if not fields or self.dataset.selection.keys is not None:
+            return None
+        layout = Layout(tuple(fields), self.dataset.selection.bare)
+        return Filler(layout, self._fill, self._shape_of, longest_run=self._run_length)
+
+    def bulk_reader(self) -> BulkReader | None:
+        return None if self._is_transformed else self.dataset.__getitems__
 
     def sample(self, index: int, key: int) -> Any:
         if not self._is_transformed:
             return self.dataset[index]
         first, *others = self.dataset.blocks(np.array([index], np.int64))
-        with self._stage() as (block, reader):
+        with self._stage() as (block, reader, _):
             block[0] = as_array(first)[0]
             return self.dataset.selection.arrange([reader.sample(0, key), *(each[0] for each in others)])
 
-    def fill(self, run: Run) -> None:
-        run.watch.current = lambda: self.name(int(run.indices[0]))
+    def _fill(self, run: Run) -> None:
+        run.current.name = lambda: self.name(int(run.indices[0]))
         for start in range(0, len(run.indices), self._run_length):
             part = slice(start, start + self._run_length)
             indices, rows, keys = run.indices[part], run.rows[part], run.keys[part]
@@ -110,16 +118,16 @@ class CutReader(Reader):
                 self.dataset.fetch(indices, run.columns, rows)
                 continue
             places = np.arange(len(indices), dtype=np.int64)
-            with self._stage() as (block, reader):
+            with self._stage() as (block, _, filler):
                 others = [as_array(_empty(kind, len(indices))) for kind in self.dataset.types[1:]]
                 self.dataset.fetch(indices, [block, *others], places)
-                reader.fill(Run(run.columns[:1], rows, places, keys, run.watch))
+                filler.fill(Run(run.columns[:1], rows, places, keys, run.current))
             for column, values in zip(run.columns[1:], others, strict=True):
                 column[rows] = values
 
-    def shape_of(self, index: int, key: int) -> tuple[int, ...]:
-        with self._stage() as (_, reader):
-            return reader.shape_of(0, key)  # all of a field's samples are of one size
+    def _shape_of(self, index: int, key: int) -> tuple[int, ...]:
+        with self._stage() as (_, _, filler):
+            return tuple(filler.shape_of(0, key))  # all of a field's samples are of one size
 
     def name(self, index: int) -> str:
         return f"sample {self.dataset.cut.start + index} of the stream"
@@ -127,26 +135,27 @@ class CutReader(Reader):
     def fingerprint(self) -> str:
         return "cut:{}:{}:{}".format(*self.dataset.cut)
 
-    def begin_epoch(self) -> None:
+    def begin_epoch(self, epoch: int) -> None:
         self.dataset.rows.prepare()
 
     def explain(self) -> list[str]:
         cut = self.dataset.cut
         lines = [f"Stream: samples {cut.start:,} to {cut.stop:,}; only this rank's rows are downloaded."]
         if self._is_transformed:
-            with self._stage() as (_, reader):
+            with self._stage() as (_, reader, _):
                 lines += reader.explain()
         return lines
 
     @contextmanager
-    def _stage(self) -> Iterator[tuple[NDArray[Any], Reader]]:
+    def _stage(self) -> Iterator[_Stage]:
         """A block for the first field, and what transforms it. Each thread has one to itself."""
         try:
             stage = self._stages.pop()
         except IndexError:
             block = _empty(self.dataset.types[0], self._run_length)
             block[:1] = 0  # the transform is tried on this row
-            stage = as_array(block), self.dataset.transformed(block)._reader(self._dtype)
+            reader = reader_for(self.dataset.transformed(block), self._dtype)
+            stage = as_array(block), reader, filler_of(reader)
         yield stage
         self._stages.append(stage)
 

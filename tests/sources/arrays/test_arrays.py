@@ -130,7 +130,7 @@ def test_a_memmap_is_pickled_by_reference(tmp_path, view):
     dataset = Arrays(view(np.load(tmp_path / "a.npy", mmap_mode="r")))
     copy = pickle.loads(pickle.dumps(dataset))
     assert len(pickle.dumps(copy)) < 1000
-    assert not reader_for(copy).in_memory
+    assert not reader_for(copy).filler().in_memory
     assert_native_and_equal(copy, torch.tensor(view(floats(300, 400)).copy()), 100)
 
 

@@ -19,10 +19,11 @@ from feedline.image.translate.recognize import name_of
 from feedline.loading.loader import Loader
 from feedline.runtime.engine import Inline
 from feedline.runtime.feed import engine_for
+from feedline.sources.adapters import OpaqueReader
 from feedline.sources.cached import Cached
+from feedline.sources.combining import leaves_of, locate
 from feedline.sources.encoded import EncodedImageReader
 from feedline.sources.images import ImageReader
-from feedline.sources.opaque import OpaqueReader
 from feedline.sources.protocol import Reader
 
 _SECONDS = 0.5  # for each look at the samples
@@ -49,7 +50,7 @@ class Timed:
 def inspect(loader: Loader[Any], samples: list[int]) -> dict[str, Any]:
     """Arguments of `Figures`."""
     work = loader._setup().work
-    leaves, images = work.reader.leaves(), _images(work.reader, samples)
+    leaves, images = leaves_of(work.reader), _images(work.reader, samples)
     work.reader.end_epoch()  # tries to keep the seek points of those
     own = next((leaf for leaf in leaves if isinstance(leaf, OpaqueReader)), None)
     stores = [leaf.store for leaf in leaves if isinstance(leaf, EncodedImageReader)]
@@ -57,7 +58,7 @@ def inspect(loader: Loader[Any], samples: list[int]) -> dict[str, Any]:
     return {
         "workers": 0 if engine_for(work) is Inline else work.workers,
         "is_inline_by_choice": work.is_trivial,
-        "is_remote": work.reader.is_remote,
+        "is_remote": work.range_finder is not None,
         "is_cached": any(isinstance(layer, Cached) for layer in parts.layers_of(loader.dataset)),
         "native_missing": native_missing(),
         "images": images,
@@ -86,7 +87,7 @@ def _images(reader: Reader, samples: list[int]) -> Images | None:
 def _python_steps(reader: Reader, samples: list[int]) -> dict[str, float]:
     """The usual time of each step that is not fused, in their order. The reader is of no use afterwards."""
     steps: list[Timed] = []
-    leaves = [leaf for leaf in reader.leaves() if isinstance(leaf, ImageReader) and leaf._obstacle]
+    leaves = [leaf for leaf in leaves_of(reader) if isinstance(leaf, ImageReader) and leaf._obstacle]
     for leaf in leaves:
         rest = tuple(map(Timed, leaf._translation.rest))
         leaf._translation = dataclasses.replace(leaf._translation, rest=rest)
@@ -110,6 +111,6 @@ def _python_steps(reader: Reader, samples: list[int]) -> dict[str, float]:
 def _for_a_while(reader: Reader, samples: list[int]) -> Iterator[tuple[Reader, int]]:
     deadline = time.monotonic() + _SECONDS
     for sample in samples:
-        yield parts.locate(reader, sample)
+        yield locate(reader, sample)
         if time.monotonic() > deadline:
             break

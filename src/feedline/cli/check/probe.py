@@ -14,9 +14,20 @@ from feedline.runtime.stand_ins import is_the_samples_fault
 from feedline.sampling.keys import derive
 from feedline.sampling.order import Indices
 from feedline.sources.adapters import reader_for
+from feedline.sources.combining import leaves_of, locate
 from feedline.sources.encoded import EncodedImageReader
-from feedline.sources.protocol import Reader, Run, Source, Watch, as_array
-from feedline.storage import ByteRanges
+from feedline.sources.protocol import (
+    BulkReader,
+    CurrentSample,
+    RangeFinder,
+    Reader,
+    Run,
+    Source,
+    as_array,
+    bulk_reader_of,
+    filler_of,
+    range_finder_of,
+)
 
 
 class Probe(Source):
@@ -29,7 +40,7 @@ class Probe(Source):
         return len(self.span)
 
     def __getitem__(self, index: int) -> Any:
-        return self._reader(None).together([index])
+        return _ProbeReader(self).findings([index])
 
     def _reader(self, dtype: torch.dtype | None) -> Reader:
         return _ProbeReader(self)
@@ -37,55 +48,60 @@ class Probe(Source):
 
 def fills_in_bulk(reader: Reader) -> bool:
     """Arrays are read many rows at a time, as in training. Files are not, since each is looked at by itself."""
-    is_fixed = reader.layout is not None and all(field.shape is not None for field in reader.layout.fields)
-    return is_fixed and len(reader.leaves()) == 1 and not isinstance(reader.leaves()[0], EncodedImageReader)
+    filler, leaves = filler_of(reader), leaves_of(reader)
+    is_fixed = filler is not None and all(field.shape is not None for field in filler.layout.fields)
+    return is_fixed and len(leaves) == 1 and not isinstance(leaves[0], EncodedImageReader)
 
 
 class _ProbeReader(Reader):
-    reads_together = True
-
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
         self._inner, self._first = reader_for(probe.dataset), probe.span.start
-        self.is_remote = self._inner.is_remote
-        self._names = {leaf: parts.class_names(leaf.dataset) for leaf in self._inner.leaves()}
-        for leaf in self._inner.leaves():
+        self._names = {leaf: parts.class_names(leaf.dataset) for leaf in leaves_of(self._inner)}
+        for leaf in leaves_of(self._inner):
             if isinstance(leaf, EncodedImageReader):
                 leaf._shortcut = None  # a Cached would keep the whole dataset in memory
 
-    def together(self, indices: list[int]) -> Findings:
+    def bulk_reader(self) -> BulkReader:
+        return self.findings
+
+    def findings(self, indices: list[int]) -> Findings:
         findings, samples = Findings(samples=len(indices)), [self._first + index for index in indices]
         if not (fills_in_bulk(self._inner) and self._fill(np.array(samples, np.int64), findings)):
             for sample in samples:
                 self._read(sample, findings)
         return findings
 
-    def spans(self, indices: Indices) -> list[ByteRanges]:
-        return self._inner.spans(indices + self._first)
+    def range_finder(self) -> RangeFinder | None:
+        find = range_finder_of(self._inner)
+        return None if find is None else lambda indices: find(indices + self._first)
 
     def name(self, index: int) -> str:
         return self._inner.name(self._first + index)
 
-    def begin_epoch(self) -> None:
-        self._inner.begin_epoch()
+    def begin_epoch(self, epoch: int) -> None:
+        self._inner.begin_epoch(epoch)
 
     def end_epoch(self) -> None:
         self._inner.end_epoch()
 
     def _fill(self, samples: Indices, findings: Findings) -> bool:
         """False if any of them is bad."""
-        assert self._inner.layout is not None
-        columns = [torch.empty(len(samples), *shape or (), dtype=dtype) for shape, dtype in self._inner.layout.fields]
+        filler = filler_of(self._inner)
+        assert filler is not None
+        columns = [torch.empty(len(samples), *shape or (), dtype=dtype) for shape, dtype in filler.layout.fields]
         keys = np.array([derive(0, "check", sample) for sample in samples.tolist()], np.uint64)
         try:
-            self._inner.fill(Run([as_array(each) for each in columns], np.arange(len(samples)), samples, keys, Watch()))
+            filler.fill(
+                Run([as_array(each) for each in columns], np.arange(len(samples)), samples, keys, CurrentSample())
+            )
         except Exception:
             return False
-        values.note_batch(columns, samples, self._names[self._inner.leaves()[0]], findings)
+        values.note_batch(columns, samples, self._names[leaves_of(self._inner)[0]], findings)
         return True
 
     def _read(self, sample: int, findings: Findings) -> None:
-        leaf, index = parts.locate(self._inner, sample)
+        leaf, index = locate(self._inner, sample)
         key, name = derive(0, "check", sample), files.name_of(leaf, index)
         seed_globals(key)
         with warnings.catch_warnings(record=True) as warned:
@@ -106,9 +122,9 @@ class _ProbeReader(Reader):
 
 
 def _one_of(reader: Reader, index: int, key: int) -> Any:
-    if not reader.reads_together:
+    if (read := bulk_reader_of(reader)) is None:
         return reader.sample(index, key)
-    samples = reader.together([index])
+    samples = read([index])
     return samples[0] if isinstance(samples, list) and len(samples) == 1 else samples
 
 

@@ -1,6 +1,5 @@
 """Reads every sample in the loader's workers, and goes on past any that hangs or kills one."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -17,8 +16,9 @@ from feedline.errors import ConfigError, SampleError, WorkerError, warn
 from feedline.image.mixup import Mixup
 from feedline.loading.loader import Loader
 from feedline.ranks.topology import Topology
-from feedline.sources.adapters import reader_for
-from feedline.sources.opaque import OpaqueReader
+from feedline.sources.adapters import OpaqueReader, reader_for
+from feedline.sources.combining import leaves_of, locate
+from feedline.sources.protocol import filler_of
 
 _FILES_AT_A_TIME = 32
 _BYTES_AT_A_TIME = 1 << 23
@@ -59,7 +59,7 @@ class _Reading:
     def __init__(self, dataset: Any, configured: Loader[Any]) -> None:
         self._dataset, self._reader, self._losses = dataset, reader_for(dataset), 0
         # The user's own code may be kept out of workers for a reason.
-        stays_here = configured.num_workers == 0 and any(isinstance(e, OpaqueReader) for e in self._reader.leaves())
+        stays_here = configured.num_workers == 0 and any(isinstance(e, OpaqueReader) for e in leaves_of(self._reader))
         self._options: dict[str, Any] = {
             "collate_fn": _unchanged,
             "topology": Topology(),
@@ -84,14 +84,14 @@ class _Reading:
         self._losses += 1
         if self._losses >= _MOST_LOSSES_IN_A_ROW:
             raise WorkerError(f"Gave up after losing a worker on {self._losses} samples in a row: {error}") from error
-        return Findings(1, [Bad(sample, files.name_of(*parts.locate(self._reader, sample)), str(error))])
+        return Findings(1, [Bad(sample, files.name_of(*locate(self._reader, sample)), str(error))])
 
 
 def _at_a_time(dataset: Any) -> int:
     reader = reader_for(dataset)
-    if reader.layout is None or not fills_in_bulk(reader):
+    if (filler := filler_of(reader)) is None or not fills_in_bulk(reader):
         return _FILES_AT_A_TIME
-    sample_bytes = sum(math.prod(shape or ()) * dtype.itemsize for shape, dtype in reader.layout.fields)
+    sample_bytes = filler.layout.sample_bytes
     return max(1, _BYTES_AT_A_TIME // max(sample_bytes, 256))
 
 

@@ -41,7 +41,7 @@ class Processes:
         if multiprocessing.current_process().daemon:
             raise ConfigError("A daemonic process may not start workers of its own; use num_workers=0 here.")
         progress = context.RawArray("q", [BETWEEN_SAMPLES] * work.workers)
-        assignment = Assignment(work.reader.origin, work.collate_fn, work.worker_init_fn, work.stand_ins, progress)
+        assignment = Assignment(work.dataset, work.collate_fn, work.worker_init_fn, work.stand_ins, progress)
         offsets = read_offsets(assignment.dataset) if context.get_start_method() == "fork" else {}
         buffers = Buffers(work.pinned_for)
         self._workers: list[_Link] = []

@@ -123,7 +123,7 @@ class _Worker:
     def batch(self, step: Step) -> Made:
         if step.epoch != self._epoch:
             self._epoch = step.epoch
-            self.reader.begin_epoch()
+            self.reader.begin_epoch(step.epoch)
         batch = self._samplewise.batch(step, self._progress, self._number)
         if step.steps_left < self._count:  # this worker's last of the epoch
             self.reader.end_epoch()

@@ -15,7 +15,7 @@ from feedline.sources.arrays.arithmetic import Arithmetic, translate
 from feedline.sources.arrays.array_forms import Form, form_for, in_form, row_of
 from feedline.sources.arrays.columns import Array, Column, fingerprint_of
 from feedline.sources.arrays.pixels import PixelReader, as_pixels
-from feedline.sources.protocol import Layout, Reader, Run
+from feedline.sources.protocol import Filler, Layout, Reader, Run
 from feedline.util.timing import TRANSFORM, spent_on
 
 
@@ -36,6 +36,7 @@ class ArrayReader(Reader):
         self._columns = [column for column in columns if column is not None]
         self._fingerprint: str | None = None
         self._obstacle = None
+        self._layout: Layout | None = None
         if len(self._columns) < len(columns):
             self._obstacle = f"array {columns.index(None)} is not a dense block of numbers; encode it as one"
         elif transforms and arithmetic is None:
@@ -44,10 +45,14 @@ class ArrayReader(Reader):
             self.warning = f"Samples are read by Python code, which is slower: {self._obstacle}."
             return
         first, *others = (column.field for column in self._columns)
-        self.layout = Layout((first if arithmetic is None else arithmetic.result, *others), bare)
-        self.in_memory = all(column.in_memory for column in self._columns)
+        self._layout = Layout((first if arithmetic is None else arithmetic.result, *others), bare)
 
-    def fill(self, run: Run) -> None:
+    def filler(self) -> Filler | None:
+        if self._layout is None:
+            return None
+        return Filler(self._layout, self._fill, in_memory=all(column.in_memory for column in self._columns))
+
+    def _fill(self, run: Run) -> None:
         for number, (column, out) in enumerate(zip(self._columns, run.columns, strict=True)):
             if number or self._arithmetic is None:
                 column.gather(run.indices, out, run.rows)
@@ -61,7 +66,7 @@ class ArrayReader(Reader):
 
     def signature(self) -> Any:
         columns = [column.signature() for column in self._columns]
-        return id(self.dataset), columns, [id(each) for each in self._transforms], self._arithmetic, self.layout
+        return id(self.dataset), columns, [id(each) for each in self._transforms], self._arithmetic, self._layout
 
     def explain(self) -> list[str]:
         names = [name_of(each) for each in self._transforms]
@@ -109,7 +114,7 @@ def array_reader(dataset: Any, dtype: torch.dtype | None) -> Reader:
 
 def _image_reader(
     dataset: Any, columns: Sequence[Column], transforms: Sequence[Any], form: Form, dtype: torch.dtype | None
-) -> Reader | None:
+) -> PixelReader | None:
     """None unless the first array holds uint8 images and the transform begins with something known."""
     images, first = columns[0], transforms[0]
     if form == "tensor":

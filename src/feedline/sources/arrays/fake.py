@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from feedline.errors import ConfigError, whole_number
 from feedline.sampling.keys import derive, words
 from feedline.sampling.order import Indices
-from feedline.sources.protocol import Field, Layout, Reader, Run, Source, Watch, as_array, digest
+from feedline.sources.protocol import Field, Filler, Layout, Reader, Run, Source, as_array, digest
+from feedline.stream.smartredis.watch import Watch
 
 # How a seed becomes values is part of the meaning of a checkpoint; golden tests pin it.
 _PRECISE = {torch.float32: 4, torch.complex64: 4, torch.float64: 8, torch.complex128: 8}  # bytes of each real part
@@ -72,8 +73,6 @@ class Fake(Source):
 
 
 class _FakeReader(Reader):
-    is_constant = in_memory = True
-
     def __init__(self, fake: Fake) -> None:
         super().__init__(fake)
         self._length, self._shape, self._dtype = fake.length, fake.shape, fake.dtype
@@ -81,9 +80,12 @@ class _FakeReader(Reader):
         self._table = _values_of_bytes(fake.dtype)
         self._bytes = math.prod(fake.shape) * (fake.dtype.itemsize if fake.dtype in _PRECISE else 1)  # drawn per sample
         labels = () if fake.num_classes is None else (Field((), torch.int64),)
-        self.layout = Layout((Field(fake.shape, fake.dtype), *labels), bare=not labels)
+        self._layout = Layout((Field(fake.shape, fake.dtype), *labels), bare=not labels)
 
-    def fill(self, run: Run) -> None:
+    def filler(self) -> Filler:
+        return Filler(self._layout, self._fill, is_constant=True, in_memory=True)
+
+    def _fill(self, run: Run) -> None:
         if self._seed is None:
             for column in run.columns:
                 column[run.rows] = 0

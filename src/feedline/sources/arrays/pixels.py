@@ -11,7 +11,7 @@ from feedline.image.decoding import to_image
 from feedline.image.translate.recognize import Translation
 from feedline.sources.arrays.columns import Column, fingerprint_of
 from feedline.sources.images import ImageReader, as_bits
-from feedline.sources.protocol import Layout, Run
+from feedline.sources.protocol import Filler, Layout, Run
 
 
 class PixelReader(ImageReader):
@@ -29,14 +29,19 @@ class PixelReader(ImageReader):
         super().__init__(dataset, channels, dtype, translation, (height, width))
         self._columns, self._pixels = columns, pixels
         self._fingerprint: str | None = None
-        self.in_memory = all(column.in_memory for column in columns)
         if self.layout is not None:
             self.layout = Layout((self.layout.fields[0], *(each.field for each in columns[1:])), len(columns) == 1)
 
     def sample(self, index: int, key: int) -> Any:
         return self._finish(self._image(index, key), int(self._columns[1].values[index]))
 
-    def fill(self, run: Run) -> None:
+    def filler(self) -> Filler | None:
+        if self.layout is None:
+            return None
+        in_memory = all(column.in_memory for column in self._columns)
+        return Filler(self.layout, self._fill, self._shape_of, in_memory=in_memory, pixel_table=self._pixel_table)
+
+    def _fill(self, run: Run) -> None:
         pixels, indices = self._pixels, run.indices
         if not pixels.flags.c_contiguous:
             pixels, indices = _interleaved(pixels[indices]), np.arange(len(indices), dtype=np.int64)
@@ -44,7 +49,7 @@ class PixelReader(ImageReader):
         for column, out in zip(self._columns[1:], run.columns[1:], strict=True):
             column.gather(run.indices, out, run.rows)
 
-    def shape_of(self, index: int, key: int) -> tuple[int, ...]:
+    def _shape_of(self, index: int, key: int) -> tuple[int, ...]:
         return self._batch_renderer.array(np.ascontiguousarray(self._pixels[index]), key).shape
 
     def fingerprint(self) -> str:

@@ -27,7 +27,7 @@ class ImageFileReader(EncodedImageReader):
         path, label = self._listing[index]
         return self._finish(self._image(index, key, path), label)
 
-    def fill(self, run: Run) -> None:
+    def _fill(self, run: Run) -> None:
         run.columns[1][run.rows] = self._listing.labels[run.indices]
         self._fill_images(run, lambda indices: (self._listing.paths, indices))
 

@@ -12,7 +12,7 @@ from feedline.image.decoding import Files, InMemory
 from feedline.image.seek_cache import SeekStore
 from feedline.sampling.permutation import Indices
 from feedline.sources.encoded import EncodedImageReader
-from feedline.sources.protocol import Field, Layout, Reader, Run
+from feedline.sources.protocol import Field, Layout, RangeFinder, Reader, Run
 from feedline.sources.tars.fields import Fields
 from feedline.sources.tars.names import kind_of
 from feedline.sources.tars.samples import Place, Samples, value_of
@@ -26,9 +26,11 @@ class TarReader(Reader):
         super().__init__(dataset)
         self._samples: Samples = dataset._samples
         self._fields: Fields = dataset._fields
-        self.is_remote = self._samples.is_remote
 
-    def spans(self, indices: Indices) -> list[ByteRanges]:
+    def range_finder(self) -> RangeFinder | None:
+        return self._ranges if self._samples.is_remote else None
+
+    def _ranges(self, indices: Indices) -> list[ByteRanges]:
         samples, image = self._samples, self._fields.image
         samples.prepare(indices.tolist())
         numbers: dict[StoredObject, int] = {}
@@ -83,11 +85,11 @@ class TarImageReader(EncodedImageReader, TarReader):
                 values.append(value_of(*parts))
         return self._fields.pack(values)
 
-    def fill(self, run: Run) -> None:
-        samples, watch, choices, indices = self._samples, run.watch, self._fields.choices, run.indices.tolist()
+    def _fill(self, run: Run) -> None:
+        samples, current, choices, indices = self._samples, run.current, self._fields.choices, run.indices.tolist()
         places: dict[int, Place] = {}
         for index in indices:
-            watch.current = functools.partial(self.name, index)
+            current.name = functools.partial(self.name, index)
             places[index] = samples.place(index, choices)
         for field in range(1, len(choices)):
             run.columns[field][run.rows] = [samples.number(places[index], field, choices[field]) for index in indices]
@@ -95,7 +97,7 @@ class TarImageReader(EncodedImageReader, TarReader):
         def read(wanted: Indices) -> tuple[Files, Indices]:
             files = []
             for index in wanted.tolist():
-                watch.current = functools.partial(self.name, index)
+                current.name = functools.partial(self.name, index)
                 files.append(self._image_at(places[index]))
             return files, np.arange(len(files), dtype=np.int64)
 
