@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from feedline.errors import ConfigError, whole_number
 from feedline.sampling.keys import derive, words
 from feedline.sampling.order import Indices
-from feedline.sources.protocol import Field, Filler, Layout, Reader, Run, Source, as_array, digest
-from feedline.stream.smartredis.watch import Watch
+from feedline.sources.protocol import CurrentSample, Field, Filler, Layout, Reader, Run, Source, as_array, digest
 
 # How a seed becomes values is part of the meaning of a checkpoint; golden tests pin it.
 _PRECISE = {torch.float32: 4, torch.complex64: 4, torch.float64: 8, torch.complex128: 8}  # bytes of each real part
@@ -61,7 +60,8 @@ class Fake(Source):
         sample, label = torch.empty(self.shape, dtype=self.dtype, device="cpu"), np.empty(1, np.int64)
         indices = np.array([operator.index(index) % self.length], np.int64)
         columns = [as_array(sample)[np.newaxis], label]
-        _FakeReader(self).fill(Run(columns, np.zeros(1, np.int64), indices, np.zeros(1, np.uint64), Watch()))
+        run = Run(columns, np.zeros(1, np.int64), indices, np.zeros(1, np.uint64), CurrentSample())
+        _FakeReader(self).filler().fill(run)
         return sample if self.num_classes is None else (sample, int(label[0]))
 
     def __repr__(self) -> str:
