@@ -1,34 +1,40 @@
 PYTHON ?= python3
 WERROR ?= OFF
-# Or each of the many processes that the tests start would compile the source again.
+# Without cached bytecode, each of the many processes that the tests start would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 BUILD_TOOLS := $(VENV)/.build-tools
-ENVIRONMENT := $(VENV)/.finished
+PACKAGE := $(VENV)/.package
+DEV_TOOLS := $(VENV)/.dev-tools
 UNFINISHED := $(VENV)/.unfinished
 BUILD := build/extension
 EXTENSION := $(BUILD)/.built-werror-$(WERROR)
 CPP_FILES := $(shell find native -name '*.cpp' -o -name '*.h')
 FORMATTED := $(CPP_FILES) $(wildcard fuzz/native/*.cpp fuzz/native/*.h)
+# This is quicker than pip, which compiles on one core. It may fail, since some packages ship files for other Pythons.
+COMPILE_BYTECODE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
+# A file stays on one worker, so that its fixtures are built once. torch's idle threads must not spin beside the other.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install servers demo test lint format fuzz races
+.PHONY: install test-packages seaweedfs demo test test-slow lint format fuzz races
 
 # With --jobs, the extension compiles while torch unpacks.
-install: $(ENVIRONMENT) $(EXTENSION)
+install: $(DEV_TOOLS) $(EXTENSION)
 
-servers:
-	.ci/test-packages
-	.ci/seaweedfs
+test-packages seaweedfs:
+	.ci/$@
 
-demo: install
+demo: $(PACKAGE) $(EXTENSION)
 	$(BIN)/feedline demo
 
-# A file stays on one worker, so that its fixtures are built once. torch's idle threads must not spin beside the other.
-test: install servers
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+test: install test-packages
+	$(PYTEST) -m 'not slow'
+
+test-slow: install test-packages seaweedfs
+	$(PYTEST) -m slow
 
 # For example: make fuzz TARGETS=jpeg FUZZ_SECONDS=1200
 fuzz: install
@@ -37,13 +43,14 @@ fuzz: install
 races: install
 	fuzz/races
 
-lint: $(ENVIRONMENT)
+lint: $(DEV_TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
-format: $(ENVIRONMENT)
+format: $(DEV_TOOLS)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(FORMATTED)
@@ -57,17 +64,24 @@ $(BUILD_TOOLS): pyproject.toml $(wildcard $(UNFINISHED))
 	mv $(UNFINISHED) $@
 	touch $@
 
-# Editable by a plain .pth file: the import hook of `pip install -e` would hide the build that .ci/sanitize tests.
-$(ENVIRONMENT): $(BUILD_TOOLS)
+# This installs Feedline and its run-time dependencies, which is all that the demo needs. A plain .pth file makes it
+# editable, since the import hook of `pip install -e` would hide the build that .ci/sanitize tests.
+$(PACKAGE): $(BUILD_TOOLS)
 	touch $(UNFINISHED)
-	$(PIP) install --group dev --no-compile
-	$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true  # on all cores; some packages ship files for other Pythons
-	$(PIP) install --no-build-isolation . -C wheel.cmake=false -C wheel.exclude=feedline/
+	$(PIP) install --no-compile --group torch --no-build-isolation . -C wheel.cmake=false -C wheel.exclude=feedline/
+	$(COMPILE_BYTECODE)
 	echo "$(CURDIR)/src" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/feedline.pth"
 	mv $(UNFINISHED) $@
 	touch $@
 
-# Built into src/feedline. If that gave nothing (no compiler), the next make tries again.
+$(DEV_TOOLS): $(PACKAGE)
+	touch $(UNFINISHED)
+	$(PIP) install --no-compile --group dev
+	$(COMPILE_BYTECODE)
+	mv $(UNFINISHED) $@
+	touch $@
+
+# The extension is built into src/feedline. If that gave nothing (no compiler), the next make tries again.
 $(EXTENSION): $(BUILD_TOOLS) CMakeLists.txt $(CPP_FILES)
 	rm -f $(BUILD)/.built-* src/feedline/_native*.so
 	$(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DFEEDLINE_WERROR=$(WERROR) \
