@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from feedline.errors import FeedlineError
-from feedline.sources.growing import Cut
+from feedline.sources.growing import EpochRange
 from feedline.stream.chunk import encode
 from feedline.stream.pages import Pages
 from feedline.stream.wire import Info
@@ -58,7 +58,7 @@ def check(data, scratch):
             return False
         home = SimpleNamespace(key="k", server=_Server(page, 3), recall=id, check_recalled=lambda *_: None)
         out = np.empty((len(_ROWS), *kind.shape), kind.stored_as)
-        Pages(home, info, Cut("o", 0, 3, is_last=True)).fetch(_ROWS, {name: out}, np.arange(len(_ROWS)))
+        Pages(home, info, EpochRange("o", 0, 3, is_last=True)).fetch(_ROWS, {name: out}, np.arange(len(_ROWS)))
         _, (spelled, written) = encode({name: out})
     except FeedlineError:
         return False

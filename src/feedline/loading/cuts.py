@@ -14,7 +14,7 @@ from feedline.loading.sharding import Sharding
 from feedline.ranks.topology import Topology
 from feedline.sampling.order import Indices, Order
 from feedline.sampling.plan import Plan
-from feedline.sources.growing import Cut, GrowingSource, Subscription
+from feedline.sources.growing import EpochRange, GrowingSource, Subscription, identity_of, reads_once, subscribe
 from feedline.sources.protocol import Reader, digest
 
 _CUTS_KEPT = 4
@@ -48,15 +48,15 @@ class Cuts:
         if sampling.has_sampler:
             raise ConfigError("A stream has no fixed length for sampler= to cover; leave it out and pass shuffle=.")
         self._stream, self._sampling, self._sharding = stream, sampling, sharding
-        if stream._reads_once and self._order(None).repeats != 1:
+        if reads_once(stream) and self._order(None).repeats != 1:
             raise ConfigError('repeats= reads some samples again in place of others, and mode="once" each; choose one.')
-        self._begun: dict[int, Cut] = {}
+        self._begun: dict[int, EpochRange] = {}
         # A cut that only len() asked for counts for nothing: it is unread, and other ranks may not know of it.
-        self._asked: tuple[int, Cut] | None = None
+        self._asked: tuple[int, EpochRange] | None = None
         self._loaded: Place | None = None
         self._subscription: tuple[Topology, Subscription] | None = None
         is_alone = sharding.is_settled and sharding.topology().world_size == 1
-        self._kind = digest(stream._identity(), str((sampling.shuffled, sampling.seed, is_alone)))
+        self._kind = digest(identity_of(stream), str((sampling.shuffled, sampling.seed, is_alone)))
         self._number = _built[self._kind]
         _built[self._kind] += 1
 
@@ -98,7 +98,7 @@ class Cuts:
         epoch, cut = None, None
         if found := _SAVED_CUT.fullmatch(str(saved.get("source")) if isinstance(saved, Mapping) else ""):
             epoch = int(found[2])
-            cut = Cut(found[1], int(found[3]), int(found[4]), found[5] == "last", int(found[6] or 0))
+            cut = EpochRange(found[1], int(found[3]), int(found[4]), found[5] == "last", int(found[6] or 0))
         order = self._order(cut)
         place = state.restore(saved, order, self._name(epoch, cut))
         if epoch is not None and (epoch > place.epoch or (epoch < place.epoch and place.position)):
@@ -121,23 +121,23 @@ class Cuts:
         if self._subscription is None or self._subscription[0] != topology:
             self.close()
             self._asked = None
-            self._subscription = topology, self._stream._subscribe(topology, f"{self._kind}/{self._number}")
+            self._subscription = topology, subscribe(self._stream, topology, f"{self._kind}/{self._number}")
         return self._subscription[1]
 
-    def _cut(self, epoch: int) -> Cut:
+    def _cut(self, epoch: int) -> EpochRange:
         subscription = self._subscribed()
         if self._asked is None or self._asked[0] != epoch:
             if epoch in self._begun:
                 cut = self._filled_up(epoch, self._begun[epoch], subscription)
             else:
                 earlier, batch = self._latest_before(epoch), self._sharding.plan(self._order(None)).global_batch_size
-                cut = subscription.cut(epoch, None if earlier is None else self._begun[earlier], batch)
+                cut = subscription.epoch_range(epoch, None if earlier is None else self._begun[earlier], batch)
             self._asked = epoch, cut
         return self._asked[1]
 
-    def _filled_up(self, epoch: int, cut: Cut, subscription: Subscription) -> Cut:
+    def _filled_up(self, epoch: int, cut: EpochRange, subscription: Subscription) -> EpochRange:
         """After a resume at another batch size, the rest of a cut may no longer make whole steps."""
-        if self._loaded is None or self._loaded.epoch != epoch or cut.is_last or not self._stream._reads_once:
+        if self._loaded is None or self._loaded.epoch != epoch or cut.is_last or not reads_once(self._stream):
             return cut
         plan, position = self._sharding.plan(self._order(cut)), self._loaded.position
         missing = (position - plan.order.length) % plan.global_batch_size
@@ -154,15 +154,15 @@ class Cuts:
     def _latest_before(self, epoch: int) -> int | None:
         return max((each for each in self._begun if each < epoch), default=None)
 
-    def _order(self, cut: Cut | None) -> Order:
+    def _order(self, cut: EpochRange | None) -> Order:
         order = self._sampling.order(range(cut.start, cut.stop - cut.extra) if cut else ())
         if cut is None or not cut.extra:
             return order
         size = cut.stop - cut.start
         return _ToppedUp(size, size, order.kind, order.seed, order.repeats, order.picker, original=order)
 
-    def _name(self, epoch: int | None, cut: Cut | None) -> str:
-        name = f"stream:{digest(self._stream._identity())}"
+    def _name(self, epoch: int | None, cut: EpochRange | None) -> str:
+        name = f"stream:{digest(identity_of(self._stream))}"
         if cut is None:
             return name
         ending = ("last" if cut.is_last else "open") + (f"+{cut.extra}" if cut.extra else "")

@@ -6,45 +6,62 @@ from feedline.ranks.topology import Topology
 from feedline.sources.protocol import Source
 
 
-class Cut(NamedTuple):
-    """Samples `start` to `stop` of an append-only log."""
+class EpochRange(NamedTuple):
+    """The samples `start` to `stop` of an append-only log, which one epoch reads."""
 
-    origin: str  # tells the log from an earlier one of the same name; short, and without a colon
+    origin: str  # This tells the log from an earlier one of the same name. It is short and has no colon.
     start: int
     stop: int
-    is_last: bool  # the log had ended, so no later epoch can hold anything new
-    extra: int = 0  # the last so many were added on a resume, and come after the others in any order
+    is_last: bool  # The log had ended, so no later epoch can hold anything new.
+    extra: int = 0  # This many samples at the end were added on a resume. They are read last, whatever the shuffle.
 
 
 class Subscription(Protocol):
-    """One loader's hold on a log."""
+    """One loader's connection to a log, which also keeps the samples in use from being trimmed."""
 
-    def cut(self, epoch: int, previous: Cut | None, global_batch_size: int) -> Cut:
-        """The epoch's range, the same on all ranks whenever they ask. Waits for a global batch, or the log's end.
+    def epoch_range(self, epoch: int, previous: EpochRange | None, global_batch_size: int) -> EpochRange:
+        """Wait for a global batch or the log's end, and return the epoch's range.
 
-        `previous` is this job's latest cut for an earlier epoch. It may come from a loaded state.
+        All ranks get the same range, whenever they ask. `previous` is this job's latest range of an earlier epoch,
+        and may come from a loaded state.
         """
 
-    def top_up(self, cut: Cut, count: int) -> Cut:
-        """`cut` with the log's next `count` samples added, or with all that it ends with. Waits for them."""
+    def top_up(self, epoch_range: EpochRange, count: int) -> EpochRange:
+        """Wait for the log's next `count` samples, or for its end, and return the range with those added."""
 
-    def dataset(self, cut: Cut, is_needed: bool = True) -> Any:
-        """The range as a picklable source of fixed length, held against trimming. `cut` may come from a state.
+    def dataset(self, epoch_range: EpochRange, is_needed: bool = True) -> Any:
+        """Return the range, which may come from a state, as a picklable source, and keep it from being trimmed.
 
-        A cut that was trimmed is an error only if it `is_needed`: its epoch may have been resumed at the very end.
+        A range that was already trimmed is an error only if it `is_needed`, since an epoch that is resumed at its
+        very end reads nothing.
         """
 
     def close(self) -> None:
-        """Let go of connections and holds. A later call takes them up again."""
+        """Close the connections and let the samples be trimmed. Any later call connects again."""
 
 
 class GrowingSource(Source):
-    _reads_once = False  # each cut begins where the one before it stopped
+    """A source without a fixed length. Users hold these, so the loader goes through the functions below."""
 
-    def _subscribe(self, topology: Topology, loader: str) -> Subscription:
-        """`loader` is the same on all ranks, and differs between the loaders of one process."""
+    _reads_once = False
+
+    def _subscribe(self, topology: Topology, loader_name: str) -> Subscription:
         raise NotImplementedError
 
     def _identity(self) -> str:
-        """What a state must match, known without asking the server. It holds no address and no password."""
         raise NotImplementedError
+
+
+def subscribe(source: GrowingSource, topology: Topology, loader_name: str) -> Subscription:
+    """Subscribe one loader. Its name must be the same on all ranks, and differ between the loaders of a process."""
+    return source._subscribe(topology, loader_name)
+
+
+def identity_of(source: GrowingSource) -> str:
+    """Return what a state must match, without asking the server. The text holds no address and no password."""
+    return source._identity()
+
+
+def reads_once(source: GrowingSource) -> bool:
+    """Return whether each epoch's range begins where the one before it stopped."""
+    return source._reads_once

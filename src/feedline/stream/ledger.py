@@ -1,7 +1,7 @@
 """The cuts that one job has made. The first rank to propose one records it, and the others read it."""
 
 from feedline.errors import StreamError
-from feedline.sources.growing import Cut
+from feedline.sources.growing import EpochRange
 from feedline.stream.log import Log
 
 _EPOCHS_KEPT = 1000
@@ -27,7 +27,7 @@ class Ledger:
     def __init__(self, log: Log, job: str) -> None:
         self._log, self._job = log, job
 
-    def agree(self, origin: str, epoch: int, question: str, proposal: Cut | None) -> Cut | None:
+    def agree(self, origin: str, epoch: int, question: str, proposal: EpochRange | None) -> EpochRange | None:
         """The cut on record for this epoch and `question`, which becomes `proposal` if there was none."""
         key = f"{self._log.key}:{origin}:cuts:{self._job}"
         spelled = "" if proposal is None else f"{proposal.start} {proposal.stop} {proposal.is_last:d}"
@@ -42,4 +42,4 @@ class Ledger:
         if reply is None:
             return None
         start, stop, is_last = map(int, reply.split())
-        return Cut(origin, start, stop, bool(is_last))
+        return EpochRange(origin, start, stop, bool(is_last))

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from feedline.sampling.order import Indices
-from feedline.sources.growing import Cut
+from feedline.sources.growing import EpochRange
 from feedline.stream.server import Server
 from feedline.stream.wire import FieldType
 
 
 class Status(NamedTuple):
-    origin: str  # as in a `Cut`
+    origin: str  # as in a `EpochRange`
     first: int  # the oldest sample that is held
     stop: int
     ended: bool
@@ -24,7 +24,7 @@ class Status(NamedTuple):
 class Claim(NamedTuple):
     """What a reader needs kept. A log that never trims can ignore it."""
 
-    cuts: tuple[Cut, ...] = ()
+    cuts: tuple[EpochRange, ...] = ()
     reach: int = 0  # also the newest so many samples, from which a cut is about to be made
     wants: int = 0  # the reader is idle until the log has this many samples
 
@@ -60,11 +60,11 @@ class Log:
         """Return once the log may have changed since the last look, and at the latest after `seconds`."""
         raise NotImplementedError
 
-    def rows(self, cut: Cut) -> Rows:
+    def rows(self, cut: EpochRange) -> Rows:
         """Called after a look that showed the cut's origin and at least its `stop` samples."""
         raise NotImplementedError
 
-    def has(self, cut: Cut) -> bool:
+    def has(self, cut: EpochRange) -> bool:
         """Whether nothing of this cut, the last of the latest claim, had been trimmed at that look."""
         return True
 

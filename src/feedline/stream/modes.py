@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from feedline.errors import ConfigError, whole_number
-from feedline.sources.growing import Cut
+from feedline.sources.growing import EpochRange
 from feedline.stream.log import Status
 
 Mode = Literal["snapshot", "all", "once"]
@@ -24,16 +24,16 @@ class Coverage:
             if self.mode == "once":
                 raise ConfigError(f'window={self.window} skips samples and mode="once" reads each; choose one.')
 
-    def reach(self, previous: Cut | None) -> int:
+    def reach(self, previous: EpochRange | None) -> int:
         """How many of the newest samples the next cut may need that nothing holds yet."""
         return (self.window or _EVERYTHING) if previous is None or self.mode == "all" else 0
 
-    def start(self, status: Status, previous: Cut | None) -> int:
+    def start(self, status: Status, previous: EpochRange | None) -> int:
         if previous is not None and self.mode != "all":
             return previous.stop if self.mode == "once" else previous.start
         return max(status.first, status.stop - (self.window or _EVERYTHING))
 
-    def next_cut(self, status: Status, previous: Cut | None, batch: int) -> Cut | None:
+    def next_cut(self, status: Status, previous: EpochRange | None, batch: int) -> EpochRange | None:
         """None until there is a global batch, or the log has ended."""
         start, stop = self.start(status, previous), status.stop
         if previous is not None and self.mode == "snapshot":
@@ -44,9 +44,9 @@ class Coverage:
             # Two cuts are held at a time, so a larger one would leave the writers no room.
             count = min(stop - start, max((status.capacity or _EVERYTHING) // 2, batch))
             stop = start + count - count % batch
-        return Cut(status.origin, start, stop, status.ended)
+        return EpochRange(status.origin, start, stop, status.ended)
 
-    def follows(self, cut: Cut, previous: Cut | None) -> bool:
+    def follows(self, cut: EpochRange, previous: EpochRange | None) -> bool:
         """Whether a cut that was recorded earlier can come after `previous`."""
         if previous is None or self.mode == "all":
             return True
@@ -59,7 +59,7 @@ class Coverage:
                     f"{name}={most} can never hold a global batch of {batch} samples; raise it, or use a smaller batch."
                 )
 
-    def stalls(self, status: Status, previous: Cut | None, cut: Cut) -> bool:
+    def stalls(self, status: Status, previous: EpochRange | None, cut: EpochRange) -> bool:
         """Whether a writer waits for room that neither the last epoch nor this one will ever make."""
         if self.mode != "all" or previous != cut or not (status.waits and status.waiting and status.capacity):
             return False

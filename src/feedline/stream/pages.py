@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from feedline.errors import StreamError
 from feedline.sampling.order import Indices
-from feedline.sources.growing import Cut
+from feedline.sources.growing import EpochRange
 from feedline.stream.log import Rows
 from feedline.stream.subscription import check_still_there
 from feedline.stream.wire import FieldType, Home, Info
@@ -26,7 +26,7 @@ class _Spans(NamedTuple):
 
 
 class Pages(Rows):
-    def __init__(self, home: Home, info: Info, cut: Cut) -> None:
+    def __init__(self, home: Home, info: Info, cut: EpochRange) -> None:
         self.fields, self._page_rows = info.fields, info.page_rows
         self._home, self._info, self._cut = home, info, cut
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from feedline.errors import StreamError
 from feedline.image.translate.recognize import Transform
-from feedline.sources.growing import Cut
+from feedline.sources.growing import EpochRange
 from feedline.stream import lease
 from feedline.stream.log import Claim, Log, Rows, Status
 from feedline.stream.modes import Mode
@@ -113,11 +113,11 @@ class _RedisLog(Log):
     def wait(self, seconds: float) -> None:
         self.server.wait_for_entry(f"{self.key}:news", self._news, seconds)
 
-    def rows(self, cut: Cut) -> Rows:
+    def rows(self, cut: EpochRange) -> Rows:
         assert self._info is not None
         return Pages(self._home, self._info, cut)
 
-    def has(self, cut: Cut) -> bool:
+    def has(self, cut: EpochRange) -> bool:
         return bool(self._is_whole)
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ from feedline.image.translate.recognize import Transform, flatten
 from feedline.sampling.order import Indices
 from feedline.sources.adapters import reader_for
 from feedline.sources.arrays import Arrays
-from feedline.sources.growing import Cut
+from feedline.sources.growing import EpochRange
 from feedline.sources.protocol import BulkReader, Field, Filler, Layout, Reader, Run, Source, as_array, filler_of
 from feedline.stream.log import Rows
 from feedline.stream.selection import Selection
@@ -27,7 +27,7 @@ _RUN_BYTES, _LONGEST_RUN = 4 << 20, 4096  # a run is one round trip
 
 
 class StreamCut(Source):
-    def __init__(self, rows: Rows, cut: Cut, selection: Selection, transform: Transform | None) -> None:
+    def __init__(self, rows: Rows, cut: EpochRange, selection: Selection, transform: Transform | None) -> None:
         self.rows, self.cut, self.selection, self.transform = rows, cut, selection, transform
         self.types = [rows.fields[name] for name in selection.names]
 

@@ -9,7 +9,7 @@ import torch
 from feedline.errors import ConfigError
 from feedline.image.translate.recognize import Transform, check_callable
 from feedline.ranks.topology import Topology
-from feedline.sources.growing import Cut, GrowingSource, Subscription
+from feedline.sources.growing import EpochRange, GrowingSource, Subscription
 from feedline.sources.protocol import Reader
 from feedline.stream.jobs import first_proposed, fresh_name, shared_name
 from feedline.stream.log import Log, Rows
@@ -77,16 +77,16 @@ class Stream(GrowingSource):
     def _identity(self) -> str:
         return f"{self._label()} {self._coverage.mode} {self._coverage.window}"
 
-    def _subscribe(self, topology: Topology, loader: str) -> Subscription:
+    def _subscribe(self, topology: Topology, loader_name: str) -> Subscription:
         if type(self).__getitem__ is not Stream.__getitem__:
             raise ConfigError(
                 f"{type(self).__name__} overrides __getitem__, which a Loader does not call on a stream; put that code "
                 "in its transform instead."
             )
-        job = self._job or shared_name(topology, loader)
+        job = self._job or shared_name(topology, loader_name)
         return LogSubscription(self._open(job), job, self._coverage, self._dataset)
 
-    def _dataset(self, rows: Rows, cut: Cut) -> StreamCut:
+    def _dataset(self, rows: Rows, cut: EpochRange) -> StreamCut:
         # A stream that ended before its first chunk has no fields.
         return StreamCut(rows, cut, self._select(list(rows.fields)) if rows.fields else Selection(()), self.transform)
 
@@ -97,7 +97,7 @@ class Stream(GrowingSource):
             job, coverage = self._snapshot_job, Coverage("snapshot", self._coverage.window)
             subscription = LogSubscription(self._open(job), job, coverage, self._dataset)
             try:
-                self._snapshot = subscription.dataset(subscription.cut(0, None, 1))
+                self._snapshot = subscription.dataset(subscription.epoch_range(0, None, 1))
             finally:
                 subscription.close()
         self._snapshot.transform = self.transform

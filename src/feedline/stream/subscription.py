@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline.errors import ConfigError, StreamError
-from feedline.sources.growing import Cut
+from feedline.sources.growing import EpochRange
 from feedline.stream.ledger import Ledger
 from feedline.stream.log import Claim, Log, Rows, Status
 from feedline.stream.modes import Coverage
@@ -14,13 +14,13 @@ _SNAPSHOT = "snapshot"
 
 
 class LogSubscription:
-    def __init__(self, log: Log, job: str, coverage: Coverage, make_dataset: Callable[[Rows, Cut], Any]) -> None:
+    def __init__(self, log: Log, job: str, coverage: Coverage, make_dataset: Callable[[Rows, EpochRange], Any]) -> None:
         self._log, self._job, self._coverage, self._make_dataset = log, job, coverage, make_dataset
         self._ledger = Ledger(log, job)
-        self._held: tuple[Cut, ...] = ()
+        self._held: tuple[EpochRange, ...] = ()
         self._is_resumed = False
 
-    def cut(self, epoch: int, previous: Cut | None, global_batch_size: int) -> Cut:
+    def epoch_range(self, epoch: int, previous: EpochRange | None, global_batch_size: int) -> EpochRange:
         self._is_resumed |= previous is not None and previous not in self._held
         if previous is None and self._coverage.mode == "snapshot":
             previous = self._agree(0, _SNAPSHOT, None, global_batch_size)  # one for the job, whichever epoch asks
@@ -38,14 +38,14 @@ class LogSubscription:
         self._hold(*filter(None, [previous]), cut)
         return cut
 
-    def top_up(self, cut: Cut, count: int) -> Cut:
+    def top_up(self, cut: EpochRange, count: int) -> EpochRange:
         wanted, deadline = cut.stop + count, time.monotonic() + self._log.server.timeout
         while (status := self._look(Claim((cut,), wants=wanted))) and status.stop < wanted and not status.ended:
             self._wait(deadline, f"{count} samples to fill up the resumed epoch", status, cut.stop)
         stop = min(wanted, status.stop if status else wanted)
         return cut._replace(stop=stop, is_last=stop < wanted, extra=cut.extra + stop - cut.stop)
 
-    def dataset(self, cut: Cut, is_needed: bool = True) -> Any:
+    def dataset(self, cut: EpochRange, is_needed: bool = True) -> Any:
         self._is_resumed |= cut not in self._held
         status = self._hold(*(self._held if self._held[-1:] == (cut,) else [cut]))
         if is_needed and cut.start < cut.stop and not self._log.has(cut):
@@ -55,7 +55,7 @@ class LogSubscription:
     def close(self) -> None:
         self._log.close()
 
-    def _agree(self, epoch: int, question: str, previous: Cut | None, batch: int) -> Cut:
+    def _agree(self, epoch: int, question: str, previous: EpochRange | None, batch: int) -> EpochRange:
         coverage, deadline = self._coverage, time.monotonic() + self._log.server.timeout
         claim = Claim(tuple(filter(None, [previous])), coverage.reach(previous))
         while True:
@@ -76,7 +76,7 @@ class LogSubscription:
                     continue
             self._wait(deadline, f"a global batch of {batch} for epoch {epoch}", status, start)
 
-    def _hold(self, *cuts: Cut) -> Status:
+    def _hold(self, *cuts: EpochRange) -> Status:
         self._held = cuts
         status = self._look(Claim(cuts))
         assert status is not None
@@ -113,7 +113,7 @@ class LogSubscription:
         )
 
 
-def check_still_there(log: object, cut: Cut, found: tuple[str, int] | None) -> None:
+def check_still_there(log: object, cut: EpochRange, found: tuple[str, int] | None) -> None:
     """`found` is the log's origin and length, if it exists."""
     if found is None or found[0] != cut.origin:
         raise StreamError(

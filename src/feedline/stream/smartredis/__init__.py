@@ -9,7 +9,7 @@ from typing import Any
 
 from feedline.errors import ConfigError, StreamError, whole_number
 from feedline.image.translate.recognize import Transform
-from feedline.sources.growing import Cut
+from feedline.sources.growing import EpochRange
 from feedline.sources.protocol import digest
 from feedline.stream.log import Log, Rows
 from feedline.stream.modes import Mode
@@ -88,7 +88,7 @@ class SmartRedisList(Stream):
     def _datasets(self) -> Datasets:
         return Datasets(copy.copy(self._server), self._name, self._prefixes)  # with connections of its own, to close
 
-    def _dataset(self, rows: Rows, cut: Cut) -> StreamCut:
+    def _dataset(self, rows: Rows, cut: EpochRange) -> StreamCut:
         assert isinstance(rows, ChunkRows)
         if self._fields is not None:
             return super()._dataset(rows, cut)

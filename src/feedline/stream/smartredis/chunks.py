@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from feedline.errors import warn
 from feedline.sampling.order import Indices
-from feedline.sources.growing import Cut
+from feedline.sources.growing import EpochRange
 from feedline.stream.log import Rows
 from feedline.stream.smartredis.datasets import DatasetError, Datasets
 from feedline.stream.smartredis.record import Chunk, Record
@@ -62,7 +62,12 @@ class ChunkCache:
 
 class ChunkRows(Rows):
     def __init__(
-        self, datasets: Datasets, record: Record, tensors: Sequence[tuple[str, FieldType]], cut: Cut, cache: ChunkCache
+        self,
+        datasets: Datasets,
+        record: Record,
+        tensors: Sequence[tuple[str, FieldType]],
+        cut: EpochRange,
+        cache: ChunkCache,
     ) -> None:
         self.fields, self.names = dict(tensors), tuple(name for name, _ in tensors)
         self._datasets, self._record, self._cut, self._cache = datasets, record, cut, cache

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from feedline.errors import StreamError
-from feedline.sources.growing import Cut
+from feedline.sources.growing import EpochRange
 from feedline.stream.log import Claim, Log, Status
 from feedline.stream.smartredis.chunks import ChunkCache, ChunkRows
 from feedline.stream.smartredis.datasets import Datasets
@@ -50,7 +50,7 @@ class ListLog(Log):
     def wait(self, seconds: float) -> None:
         self._watch.wait(seconds)
 
-    def rows(self, cut: Cut) -> ChunkRows:
+    def rows(self, cut: EpochRange) -> ChunkRows:
         self._watch.close()  # or the server would pile up news during the epoch
         return ChunkRows(self._datasets, self._record, self._head.tensors, cut, self._cache)
 
