@@ -15,7 +15,7 @@ from feedline.image.seek_cache import SeekStore
 from feedline.sources.adapters import reader_for
 from feedline.sources.folder import ImageFolder
 from feedline.sources.folder.image_files import ImageFileReader
-from feedline.sources.tars import Tars, published
+from feedline.sources.tars import Tars, index_of, published
 from feedline.sources.tars.index import seek_namespace
 from feedline.sources.tars.own_index import OwnIndex
 from feedline.sources.tars.scanning import LARGEST_JPEG, BadShard, PointsOf
@@ -58,7 +58,7 @@ def run(paths: list[str], section: str | None, labels: str | None, wishes: Wishe
 def _of_config(path: str, section: str | None, labels: str | None, wishes: Wishes) -> list[Report]:
     with opening.open_loader(path, section, labels, lambda image: image) as loader:
         holders = list({id(each): each for each in holders_of(loader.dataset)}.values())
-    indexes = [each._samples.index for each in holders if isinstance(each, Tars)]
+    indexes = [index_of(each) for each in holders if isinstance(each, Tars)]
     readers = [reader_for(each) for each in holders if not isinstance(each, Tars)]
     folders = [reader for reader in readers if isinstance(reader, ImageFileReader)]
     if not indexes and not folders:
@@ -110,7 +110,7 @@ def _check_fit_for_folders(wishes: Wishes) -> None:
 
 
 def _of_folder(reader: Any) -> Report:
-    listing, storage, recorder = reader._listing, Storage(), _Recorder(reader.store)
+    listing, storage, recorder = reader.listing, Storage(), _Recorder(reader.store)
 
     def record(number: int, stop: threading.Event) -> int | str:
         """The file's size, or what is wrong."""

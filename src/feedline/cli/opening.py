@@ -16,7 +16,7 @@ from feedline.loading.loader import Loader
 from feedline.ranks.topology import Topology
 from feedline.sources.folder.directory import is_hidden
 from feedline.sources.growing import GrowingSource
-from feedline.sources.tars import Tars
+from feedline.sources.tars import Tars, has_image
 from feedline.storage.objects import is_url, shown
 
 PATIENCE_SECONDS = 60.0  # for a batch, where the config sets no timeout
@@ -58,7 +58,7 @@ def open_loader(
     else:
         are_shards = labels is None and names_shards(path)
         source = open_shards(shards_in(path), transform) if are_shards else _folder(path, labels, transform)
-        if are_shards and source._fields.image is None:
+        if are_shards and not has_image(source):
             source.transform = None
         loader = Loader(source, topology=Topology(), **options)
     if loader.num_workers:

@@ -9,7 +9,7 @@ from torch.utils.data import ConcatDataset, Subset, get_worker_info
 from feedline.image.translate.recognize import flatten, name_of
 from feedline.loading.loader import Loader
 from feedline.sources.adapters import reads_as
-from feedline.sources.cached import Cached
+from feedline.sources.cached import Cached, cached_source
 from feedline.sources.mixtures import DrawnSource, is_drawn
 
 
@@ -18,7 +18,7 @@ def parts_of(dataset: Any) -> list[Any]:
     if is_drawn(dataset):
         return parts_of(dataset._pool())
     if reads_as(dataset, Cached):
-        return parts_of(dataset._source)
+        return parts_of(cached_source(dataset))
     if reads_as(dataset, ConcatDataset):
         return [part for each in dataset.datasets for part in parts_of(each)]
     return [dataset]
@@ -86,7 +86,7 @@ def _within(dataset: Any) -> list[Any]:
     if isinstance(dataset, DrawnSource):
         return [dataset._pool()]
     if isinstance(dataset, Cached | Subset):
-        return [dataset._source if isinstance(dataset, Cached) else dataset.dataset]
+        return [cached_source(dataset) if isinstance(dataset, Cached) else dataset.dataset]
     return list(dataset.datasets) if isinstance(dataset, ConcatDataset) else []
 
 

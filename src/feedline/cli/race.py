@@ -16,7 +16,7 @@ from feedline.cli import parts
 from feedline.errors import WorkerError
 from feedline.loading.loader import Loader
 from feedline.sources.adapters import reads_as
-from feedline.sources.cached import Cached
+from feedline.sources.cached import Cached, cached_source, empty_cache
 from feedline.sources.folder import ImageFolder
 
 
@@ -54,7 +54,7 @@ class Race:
         self._scratch.enter_context(_scratch_cache())
         for layer in parts.layers_of(self._loader.dataset):
             if isinstance(layer, Cached):
-                layer._kept = None
+                empty_cache(layer)
         before = self._loader.stats()["batches"]
         run = self._feedline(itertools.islice(self._loader, self._steps))
         self._steps = self._loader.stats()["batches"] - before
@@ -137,7 +137,7 @@ def pace(
 def stock_twin(dataset: Any) -> Any:
     """The dataset as it would be without Feedline, as far as torchvision has the like."""
     if reads_as(dataset, Cached):
-        return stock_twin(dataset._source)
+        return stock_twin(cached_source(dataset))
     if reads_as(dataset, Subset):
         return Subset(stock_twin(dataset.dataset), dataset.indices)
     if reads_as(dataset, ConcatDataset):

@@ -86,3 +86,13 @@ class Cached(Source):
             each.use_cache(self._kept[1], first_slot)
             first_slot += len(each.dataset)
         return reader
+
+
+def cached_source(cached: Cached) -> Any:
+    """Return the dataset that `cached` wraps."""
+    return cached._source
+
+
+def empty_cache(cached: Cached) -> None:
+    """Drop the kept images, so that the next pass is as slow as the first."""
+    cached._kept = None

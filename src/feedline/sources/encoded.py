@@ -36,10 +36,10 @@ class EncodedImageReader(ImageReader):
     store: SeekStore
     _shortcut: _Shortcut | None = None
 
-    def _file(self, index: int) -> File:
+    def file(self, index: int) -> File:
         raise NotImplementedError
 
-    def _file_name(self, index: int) -> object:
+    def file_name(self, index: int) -> object:
         """Prints as the file's name."""
         raise NotImplementedError
 
@@ -74,15 +74,19 @@ class EncodedImageReader(ImageReader):
 
     def _shape_of(self, index: int, key: int) -> tuple[int, ...]:
         rendered = self._through_cache(index, key, None)
-        return (self._batch_renderer.file(self._file(index), key) if rendered is None else rendered).shape
+        return (self._batch_renderer.file(self.file(index), key) if rendered is None else rendered).shape
 
     def cache_key(self) -> Any:
-        return (self._contents(), self._exif, self._fixed_geometry()) if self._translation.known else None
+        return (self._contents(), self.exif, self._fixed_geometry()) if self.translation.known else None
 
     def use_cache(self, cache: PixelCache, first_slot: int) -> None:
         fixed = self._fixed_geometry()
         endings = (self._renderer_from(len(fixed), table) for table in (self._table, self._batch_table))
-        self._shortcut = _Shortcut(cache, first_slot, Renderer(fixed, None, self.store, self._exif), *endings)
+        self._shortcut = _Shortcut(cache, first_slot, Renderer(fixed, None, self.store, self.exif), *endings)
+
+    def bypass_cache(self) -> None:
+        """Read every image from its file, and keep none."""
+        self._shortcut = None
 
     def explain(self) -> list[str]:
         kept = [f"Cached: {self._shortcut.cache.describe()}."] if self._shortcut else []
@@ -97,14 +101,14 @@ class EncodedImageReader(ImageReader):
 
     def _image(self, index: int, key: int, file: File) -> Any:
         """The image after the known transforms."""
-        if not self._translation.known:
+        if not self.translation.known:
             with blaming(file):
-                return open_rgb(file, self._exif)
+                return open_rgb(file, self.exif)
         rendered = self._through_cache(index, key, file)
         image = self._wrap(self._renderer.file(file, key) if rendered is None else rendered)
         if isinstance(image, Image.Image):
             with contextlib.suppress(OSError):  # a cached image needs no file
-                image.info = read_info(file, self._exif)  # the user's code may look for EXIF or a colour profile
+                image.info = read_info(file, self.exif)  # the user's code may look for EXIF or a colour profile
         return image
 
     def _fill_images(self, run: Run, find: Callable[[Indices], tuple[Files, Indices]]) -> None:
@@ -119,12 +123,12 @@ class EncodedImageReader(ImageReader):
             self._batch_renderer.files(files, places, run.keys, as_bits(run.columns[0]), run.rows, done)
 
     def _fixed_geometry(self) -> Geometry:
-        return tuple(itertools.takewhile(lambda step: not hasattr(step, "stream"), self._translation.geometry))
+        return tuple(itertools.takewhile(lambda step: not hasattr(step, "stream"), self.translation.geometry))
 
     def _through_cache(self, index: int, key: int, file: File | None) -> NDArray[Any] | None:
         if self._shortcut is None or (pixels := self._pixels(self._shortcut, index, file)) is None:
             return None
-        with blaming(self._file_name(index)):
+        with blaming(self.file_name(index)):
             return self._shortcut.ending.array(pixels, key)
 
     def _fill_from_cache(self, shortcut: _Shortcut, run: Run) -> Run:
@@ -139,7 +143,7 @@ class EncodedImageReader(ImageReader):
             try:
                 shortcut.batch_ending.arrays(pixels[np.newaxis], first, run.keys[only], out, run.rows[only])
             except ValueError:
-                with blaming(self._file_name(index)):
+                with blaming(self.file_name(index)):
                     raise
         return run._replace(rows=run.rows[left], indices=run.indices[left], keys=run.keys[left])
 
@@ -147,6 +151,6 @@ class EncodedImageReader(ImageReader):
         """From the cache, which is added to while there is room."""
         pixels = shortcut.cache.get(shortcut.first_slot + index)
         if pixels is None and not shortcut.cache.is_full:
-            pixels = shortcut.beginning.file(self._file(index) if file is None else file, 0).transpose(1, 2, 0)
+            pixels = shortcut.beginning.file(self.file(index) if file is None else file, 0).transpose(1, 2, 0)
             shortcut.cache.put(shortcut.first_slot + index, pixels)
         return pixels

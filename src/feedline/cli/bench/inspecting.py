@@ -1,7 +1,6 @@
 """Looks at a loader's set-up and at a few of its samples, for what totals cannot tell: names, formats and sizes."""
 
 import contextlib
-import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -63,7 +62,7 @@ def inspect(loader: Loader[Any], samples: list[int]) -> dict[str, Any]:
         "native_missing": native_missing(),
         "images": images,
         "index_obstacle": next((store.obstacle for store in stores if store.obstacle), None),
-        "obstacle": next((leaf._obstacle for leaf in leaves if isinstance(leaf, ImageReader) and leaf._obstacle), None),
+        "obstacle": next((leaf.obstacle for leaf in leaves if isinstance(leaf, ImageReader) and leaf.obstacle), None),
         "python_steps": _python_steps(work.reader, samples),
         "own_dataset": own and type(own.dataset).__name__,
         "dataset_obstacle": own and own.warning,
@@ -87,14 +86,14 @@ def _images(reader: Reader, samples: list[int]) -> Images | None:
 def _python_steps(reader: Reader, samples: list[int]) -> dict[str, float]:
     """The usual time of each step that is not fused, in their order. The reader is of no use afterwards."""
     steps: list[Timed] = []
-    leaves = [leaf for leaf in leaves_of(reader) if isinstance(leaf, ImageReader) and leaf._obstacle]
+    leaves = [leaf for leaf in leaves_of(reader) if isinstance(leaf, ImageReader) and leaf.obstacle]
+
+    def timed(step: Callable[..., Any], name: str) -> Timed:
+        steps.append(Timed(step, name))
+        return steps[-1]
+
     for leaf in leaves:
-        rest = tuple(map(Timed, leaf._translation.rest))
-        leaf._translation = dataclasses.replace(leaf._translation, rest=rest)
-        steps += rest
-        if leaf._target_transform is not None:
-            leaf._target_transform = Timed(leaf._target_transform, "target_transform")
-            steps.append(leaf._target_transform)
+        leaf.wrap_python_steps(timed)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as in a worker
     for key, (each, index) in enumerate(_for_a_while(reader, samples)):

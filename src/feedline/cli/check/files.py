@@ -19,7 +19,7 @@ _SAME_FORMAT = {"MPO": "JPEG"}  # a camera's JPEG with further pictures after it
 
 def name_of(reader: Reader, index: int) -> str | None:
     """None if the sample is not known to be a file."""
-    return str(reader._file_name(index)) if isinstance(reader, EncodedImageReader) else None
+    return str(reader.file_name(index)) if isinstance(reader, EncodedImageReader) else None
 
 
 def refuse_special(reader: Reader, index: int) -> None:
@@ -33,7 +33,7 @@ def note_file(reader: Reader, index: int, findings: Findings) -> None:
     """For a sample that has just been read."""
     if not isinstance(reader, EncodedImageReader):
         return
-    file, name = reader._file(index), str(reader._file_name(index))
+    file, name = reader.file(index), str(reader.file_name(index))
     with open_header(file) as image:
         found = _SAME_FORMAT.get(str(image.format), str(image.format))
         kind = f"progressive {found}" if image.info.get("progressive") else found
@@ -41,12 +41,12 @@ def note_file(reader: Reader, index: int, findings: Findings) -> None:
         findings.modes[image.mode] += 1
         findings.widths[image.width] += 1
         findings.heights[image.height] += 1
-        if not reader._exif and _is_stored_turned(image):
+        if not reader.exif and _is_stored_turned(image):
             findings.note("EXIF orientation, which only ImageFolder(exif=True) applies", name)
     findings.stored_bytes += os.path.getsize(file) if isinstance(file, str) else len(file.data)
-    if not decodes_natively(file, reader.store, reader._exif):
+    if not decodes_natively(file, reader.store, reader.exif):
         findings.slow_formats[f"{image.mode} {kind}" if image.mode == "CMYK" else kind] += 1
-    elif not reader._translation.known:
+    elif not reader.translation.known:
         findings.slow_formats[UNFUSED_START] += 1
     ending = os.path.splitext(name)[1].lower()
     if _formats_by_ending().get(ending, found) != found:

@@ -60,7 +60,7 @@ class _ProbeReader(Reader):
         self._names = {leaf: parts.class_names(leaf.dataset) for leaf in leaves_of(self._inner)}
         for leaf in leaves_of(self._inner):
             if isinstance(leaf, EncodedImageReader):
-                leaf._shortcut = None  # a Cached would keep the whole dataset in memory
+                leaf.bypass_cache()  # A Cached would keep the whole dataset in memory.
 
     def bulk_reader(self) -> BulkReader:
         return self.findings

@@ -62,7 +62,7 @@ class PixelReader(ImageReader):
     def _image(self, index: int, key: int) -> Any:
         """The image after the known transforms."""
         pixels = self._pixels[index].copy()
-        return self._wrap(self._renderer.array(pixels, key)) if self._translation.known else to_image(pixels)
+        return self._wrap(self._renderer.array(pixels, key)) if self.translation.known else to_image(pixels)
 
 
 def as_pixels(column: Column) -> NDArray[np.uint8] | None:

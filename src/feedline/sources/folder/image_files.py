@@ -19,34 +19,34 @@ _FILES_LOOKED_AT = 9
 class ImageFileReader(EncodedImageReader):
     def __init__(self, dataset: Any, listing: Listing, dtype: torch.dtype | None) -> None:
         super().__init__(dataset, 3, dtype)
-        self._listing = listing
-        self._exif = isinstance(dataset, Source) and bool(getattr(dataset, "exif", False))
+        self.listing = listing
+        self.exif = isinstance(dataset, Source) and bool(getattr(dataset, "exif", False))
         self.store = seek_store_of(listing)
 
     def sample(self, index: int, key: int) -> Any:
-        path, label = self._listing[index]
+        path, label = self.listing[index]
         return self._finish(self._image(index, key, path), label)
 
     def _fill(self, run: Run) -> None:
-        run.columns[1][run.rows] = self._listing.labels[run.indices]
-        self._fill_images(run, lambda indices: (self._listing.paths, indices))
+        run.columns[1][run.rows] = self.listing.labels[run.indices]
+        self._fill_images(run, lambda indices: (self.listing.paths, indices))
 
     def name(self, index: int) -> str:
-        return f"{super().name(index)} ({self._file(index)})"
+        return f"{super().name(index)} ({self.file(index)})"
 
     def fingerprint(self) -> str:
-        return self._listing.fingerprint
+        return self.listing.fingerprint
 
     def signature(self) -> Any:
-        return super().signature(), id(self._listing), id(self.store), self._exif
+        return super().signature(), id(self.listing), id(self.store), self.exif
 
-    def _file(self, index: int) -> str:
-        return self._listing.paths[index]
+    def file(self, index: int) -> str:
+        return self.listing.paths[index]
 
-    _file_name = _file
+    file_name = file
 
     def _usual_bytes_unless_jpeg(self) -> int | None:
-        paths = [self._file(len(self._listing) * part // _FILES_LOOKED_AT) for part in range(_FILES_LOOKED_AT)]
+        paths = [self.file(len(self.listing) * part // _FILES_LOOKED_AT) for part in range(_FILES_LOOKED_AT)]
         others = [path for path in paths if not path.lower().endswith((".jpg", ".jpeg"))]
         with contextlib.suppress(OSError):  # it is reported when its turn comes
             if 2 * len(others) > len(paths):
@@ -54,7 +54,7 @@ class ImageFileReader(EncodedImageReader):
         return None
 
     def _contents(self) -> Any:
-        return self._listing.paths.prefix, self._listing.fingerprint
+        return self.listing.paths.prefix, self.listing.fingerprint
 
 
 def seek_store_of(listing: Listing) -> SeekStore:

@@ -17,6 +17,7 @@ from feedline.sampling.permutation import Indices
 from feedline.sources.protocol import Reader, Source
 from feedline.sources.tars.fields import Choice, Fields
 from feedline.sources.tars.format import NO_VALUE, PAGE_SAMPLES, values_in
+from feedline.sources.tars.index import Index
 from feedline.sources.tars.own_index import OwnIndex
 from feedline.sources.tars.published import PublishedIndex
 from feedline.sources.tars.readers import TarImageReader, TarReader
@@ -117,3 +118,12 @@ class Tars(Source):
 
     def _sample_bytes(self) -> int:
         return sum(summary.end for summary in self._samples.index.summaries) // len(self)
+
+
+def index_of(tars: Tars) -> Index:
+    return tars._samples.index
+
+
+def has_image(tars: Tars) -> bool:
+    """Tell whether one of the chosen fields is an image."""
+    return tars._fields.image is not None

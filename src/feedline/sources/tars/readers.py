@@ -115,10 +115,10 @@ class TarImageReader(EncodedImageReader, TarReader):
     def _image_at(self, place: Place) -> InMemory:
         return self._samples.with_points(place, self._image_field, self._samples.read(place)[self._image_field])
 
-    def _file(self, index: int) -> InMemory:
+    def file(self, index: int) -> InMemory:
         return self._image_at(self._samples.place(index, self._fields.choices))
 
-    def _file_name(self, index: int) -> object:
+    def file_name(self, index: int) -> object:
         return f"sample {self._samples.describe(index)}"
 
     def _usual_bytes_unless_jpeg(self) -> int | None:
