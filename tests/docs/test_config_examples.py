@@ -14,7 +14,7 @@ from support.user_code import ScalingStyle
 
 import feedline
 
-DOCS = TESTS.parent / "docs"
+GUIDES = TESTS.parent / "docs" / "guides"
 
 
 class Model(lightning.LightningModule):
@@ -41,12 +41,12 @@ def files(folder, tmp_path, monkeypatch):
     for split in "train", "val":
         Path("imagenet", split).symlink_to(folder)
     for page in "configs.md", "migrating.md":
-        for text, name in re.findall(r"^```yaml\n(# (\S+)\n.*?)^```", (DOCS / page).read_text(), re.S | re.M):
+        for text, name in re.findall(r"^```yaml\n(# (\S+)\n.*?)^```", (GUIDES / page).read_text(), re.S | re.M):
             Path(name).write_text(text)
 
 
 def run(page, **names):
-    for example in examples(DOCS / page):
+    for example in examples(GUIDES / page):
         exec(example, names)
     return names
 
@@ -56,7 +56,7 @@ def test_the_page_on_configs_runs_and_quotes_a_real_error():
     Path("data.yaml").write_text(Path("data.yaml").read_text().replace(" size", " sise"))
     with pytest.raises(feedline.ConfigError) as error:
         feedline.from_config("data.yaml", "train")
-    assert str(error.value) in (DOCS / "configs.md").read_text()
+    assert str(error.value) in (GUIDES / "configs.md").read_text()
 
 
 def test_every_migration_runs():
