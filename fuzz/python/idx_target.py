@@ -4,7 +4,7 @@ import gzip
 import struct
 
 from feedline.errors import ConfigError
-from feedline.sources.arrays.idx import read_idx
+from feedline.sources.arrays.mnist import read_idx
 
 _IMAGES, _PACKED, _COUNTED = 1, 2, 4  # in the first byte
 

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import feedline
 from feedline.cli import app
 from feedline.image import seek_cache
-from feedline.sources.tars import own_index
+from feedline.sources.tars import index as tar_index
 
 LARGE = (320, 240)  # enough to get seek points
 
@@ -47,7 +47,7 @@ def test_indexed_shards_need_no_scan_and_have_their_seek_points(tmp_path, cache,
     lines = index(tmp_path).stdout.splitlines()
     assert lines[0].startswith("5 samples in 2 shards, 0.")
     assert lines[1:] == ["Members: cls, jpg.", "Seek points: recorded for 5 JPEGs.", f"Index: {cache}/tars-v1"]
-    monkeypatch.setattr(own_index, "scan", None)
+    monkeypatch.setattr(tar_index, "scan", None)
     assert first_epoch(feedline.Tars(shards, augment()))[1] == (5, 0)
     assert report(*tmp_path.iterdir(), "--no-seek-points")["indexed"][0]["samples"] == 5
     assert contents(tmp_path) == before

@@ -15,7 +15,7 @@ from support.forked import with_spare_memory
 from torchvision import transforms as T
 
 import feedline
-from feedline.sources.arrays.idx import read_idx
+from feedline.sources.arrays.mnist import read_idx
 from feedline.stream.chunk import encode
 
 EVALUATION = T.Compose([T.Resize(256), T.CenterCrop(224), T.PILToTensor()])

@@ -18,8 +18,8 @@ from torchvision import transforms as T
 from feedline import Loader, Mix, Tars
 from feedline.errors import ConfigError, WorkerError
 from feedline.runtime import read_ahead
+from feedline.sources.tars.dataset import TarReader
 from feedline.sources.tars.published import publish
-from feedline.sources.tars.readers import TarReader
 from feedline.storage import Storage, StorageError, obstore_client, prefetch
 
 # ruff: noqa: F811

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import feedline
-from feedline.sources.arrays import download
+from feedline.sources.arrays import mnist
 from support.arrays import mnist_files
 
 FILES = {f"{name}.gz": gzip.compress(data, mtime=0) for name, data in mnist_files().items()}
@@ -46,7 +46,7 @@ def mirror(monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(feedline.MNIST, "mirrors", [server.url])
         monkeypatch.setattr(feedline.MNIST, "resources", [(n, hashlib.md5(b).hexdigest()) for n, b in FILES.items()])
-        monkeypatch.setattr(download, "_PAUSES", (0, 0, 0, 0))
+        monkeypatch.setattr(mnist, "_PAUSES", (0, 0, 0, 0))
         thread = threading.Thread(target=server.serve_forever, args=[0.01])
         thread.start()
         yield server

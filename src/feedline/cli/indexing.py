@@ -14,10 +14,9 @@ from feedline.image.extension import native_missing
 from feedline.image.seek_cache import SeekStore
 from feedline.sources.adapters import reader_for
 from feedline.sources.folder import ImageFolder
-from feedline.sources.folder.image_files import ImageFileReader
+from feedline.sources.folder.dataset import ImageFileReader
 from feedline.sources.tars import Tars, index_of, published
-from feedline.sources.tars.index import seek_namespace
-from feedline.sources.tars.own_index import OwnIndex
+from feedline.sources.tars.index import OwnIndex, seek_namespace
 from feedline.sources.tars.scanning import LARGEST_JPEG, BadShard, PointsOf
 from feedline.storage import Storage, StorageError, StoredObject, shown
 from feedline.util.cache import cache_directory

@@ -14,7 +14,7 @@ from feedline.errors import ConfigError, FeedlineError, FeedlineWarning, warn
 from feedline.image.translate.recognize import Transform
 from feedline.loading.loader import Loader
 from feedline.ranks.topology import Topology
-from feedline.sources.folder.directory import is_hidden
+from feedline.sources.folder.scan import is_hidden
 from feedline.sources.growing import GrowingSource
 from feedline.sources.tars import Tars, has_image
 from feedline.storage.objects import is_url, shown

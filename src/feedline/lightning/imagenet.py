@@ -12,7 +12,8 @@ from feedline.errors import ConfigError, whole_number
 from feedline.lightning.module import DataModule
 from feedline.lightning.trainer import is_fitting
 from feedline.loading.options import check_callable
-from feedline.sources.folder import ImageFolder, scan
+from feedline.sources.folder import ImageFolder
+from feedline.sources.folder.scan import class_folders
 from feedline.util.threads import cached_property
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -162,14 +163,14 @@ class ImageNetDataModule(DataModule):
             return dict(known)
         train, val = (os.path.isdir(os.path.join(self.data_dir, split)) for split in ("train", "val"))
         root = self._split("val" if val and not train else "train")
-        folders, _ = scan.class_folders(root)
+        folders, _ = class_folders(root)
         if not folders:
             raise ConfigError(f"{root!r} has no class folders; lay the images out as {root}/<class>/<image>.")
         return {name: label for label, name in enumerate(folders)}
 
     def _evaluation_folder(self, transform: Any) -> ImageFolder:
         root, classes = self._split("val"), self._class_map()
-        if unknown := [name for name in scan.class_folders(root)[0] if name not in classes]:
+        if unknown := [name for name in class_folders(root)[0] if name not in classes]:
             raise ConfigError(
                 f"{root!r} has classes that training lacks: {', '.join(unknown[:5])}; give both the same folder names."
             )

@@ -16,12 +16,10 @@ from torchvision.datasets import CIFAR10, MNIST
 from torchvision.datasets.folder import DatasetFolder, default_loader, pil_loader
 
 from feedline.errors import ConfigError
-from feedline.sources.arrays import check_lengths
-from feedline.sources.arrays.array_reader import ArrayReader
 from feedline.sources.arrays.columns import Column
-from feedline.sources.arrays.pixels import labelled_reader
+from feedline.sources.arrays.dataset import ArrayReader, check_lengths, labelled_reader
 from feedline.sources.combining import ConcatReader, RemappedReader
-from feedline.sources.folder.image_files import ImageFileReader
+from feedline.sources.folder.dataset import ImageFileReader
 from feedline.sources.folder.listing import Listing
 from feedline.sources.protocol import BulkReader, Reader, Source, digest
 

@@ -9,7 +9,7 @@ from support.mnist_mirror import FILES
 from support.mnist_mirror import mirror as mirror
 
 import feedline
-from feedline.sources.arrays import download
+from feedline.sources.arrays import mnist
 
 FIRST = next(iter(FILES))
 PIXELS = mnist_files()[NAMES[0]][16:]
@@ -40,7 +40,7 @@ def test_files_are_fetched_once_and_torchvision_can_read_them(mirror, tmp_path):
 
 @pytest.mark.parametrize("fault", ["busy", "cut", "wrong", "stall"])
 def test_a_passing_fault_is_retried(mirror, tmp_path, monkeypatch, fault):
-    monkeypatch.setattr(download, "_SILENCE_SECONDS", 1 if fault == "stall" else 30)
+    monkeypatch.setattr(mnist, "_SILENCE_SECONDS", 1 if fault == "stall" else 30)
     mirror.faults = [fault]
     fetch(tmp_path)
     assert mirror.asked.count(FIRST) >= 2
@@ -51,7 +51,7 @@ def test_a_passing_fault_is_retried(mirror, tmp_path, monkeypatch, fault):
     ("fault", "message"), [("busy", "503"), ("cut", "20 bytes"), ("wrong", "MD5"), ("stall", "timed")]
 )
 def test_a_lasting_fault_is_an_error_and_leaves_no_file(mirror, tmp_path, monkeypatch, fault, message):
-    monkeypatch.setattr(download, "_SILENCE_SECONDS", 0.2 if fault == "stall" else 30)
+    monkeypatch.setattr(mnist, "_SILENCE_SECONDS", 0.2 if fault == "stall" else 30)
     mirror.faults = [fault] * 9
     with pytest.raises(feedline.FeedlineError, match=f"{mirror.url}{FIRST}: .*{message}"):
         fetch(tmp_path)

@@ -16,7 +16,8 @@ import torchvision
 from support.folders import touch
 
 from feedline import ImageFolder
-from feedline.sources.folder import directory, listing_cache, scan
+from feedline.sources.folder import listing_cache, scan
+from feedline.sources.folder.scan import read_directory, status_of
 from feedline.util import files as build_lock
 
 FORK = multiprocessing.get_context("fork")
@@ -69,12 +70,12 @@ def exit_code(process):
 def with_times(monkeypatch, rounded):
     """As on a file system that stamps less finely."""
 
-    def status_of(path):
-        real = directory.status_of(path)
+    def coarse_status_of(path):
+        real = status_of(path)
         same = {name: getattr(real, name) for name in ("st_dev", "st_ino", "st_size", "st_nlink")}
         return SimpleNamespace(**same, st_mtime_ns=rounded(real.st_mtime_ns), st_ctime_ns=rounded(real.st_ctime_ns))
 
-    monkeypatch.setattr(scan, "status_of", status_of)
+    monkeypatch.setattr(scan, "status_of", coarse_status_of)
 
 
 def test_a_warm_start_lists_nothing_however_the_root_is_spelled(root, listed, tmp_path):
@@ -132,7 +133,7 @@ def test_a_change_right_after_the_listing_is_noticed_however_coarse_the_times(ro
 
 def test_a_change_while_the_scan_goes_on_is_noticed_by_the_next(root, monkeypatch):
     def read_and_change(path, stamp):
-        found = directory.read_directory(path, stamp)
+        found = read_directory(path, stamp)
         touch(path, "late.jpg")
         return found
 

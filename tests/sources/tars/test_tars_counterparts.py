@@ -16,7 +16,7 @@ from support.shards import jpeg, tar_bytes, write_tar
 from torchvision import transforms as T
 
 import feedline
-from feedline.sources.tars.headers import read_header
+from feedline.sources.tars.scanning import read_header
 
 
 def theirs(paths, *decoding):

@@ -14,7 +14,7 @@ from support.storage_servers import FaultyServer
 
 import feedline
 from feedline import ConfigError, FeedlineError, Loader, Tars
-from feedline.sources.tars import index, own_index, published
+from feedline.sources.tars import index, published
 from feedline.sources.tars.format import members_in, pack_manifest, pack_pages, unpack_manifest
 from feedline.storage import Storage
 from feedline.util import files as build_lock
@@ -25,7 +25,7 @@ GOLDEN = TESTS / "golden" / "tars-v1"
 @pytest.fixture
 def scanned(tmp_path_factory, monkeypatch):
     """Gives the names of the shards that this process or its forks have read through since it was last called."""
-    log, scan = tmp_path_factory.mktemp("log") / "scans", own_index.scan
+    log, scan = tmp_path_factory.mktemp("log") / "scans", index.scan
 
     def logged(storage, shard, *arguments):
         with open(log, "a") as file:
@@ -37,7 +37,7 @@ def scanned(tmp_path_factory, monkeypatch):
         log.unlink(missing_ok=True)
         return found
 
-    monkeypatch.setattr(own_index, "scan", logged)
+    monkeypatch.setattr(index, "scan", logged)
     monkeypatch.setattr(published, "scan", logged)
     return names
 
@@ -182,7 +182,7 @@ def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):
 
 
 def test_a_long_scan_is_announced(tmp_path, monkeypatch):
-    monkeypatch.setattr(own_index, "_LONG_SCAN_BYTES", 1000)
+    monkeypatch.setattr(index, "_LONG_SCAN_BYTES", 1000)
     with pytest.warns(feedline.FeedlineWarning, match="Reading 2 shard.*--publish"):
         Tars(write_shards(tmp_path, (1, 1)))
     Tars(tmp_path)

@@ -9,7 +9,7 @@ from support.common import augment
 from support.user_code import Calls, stall
 
 import feedline
-from feedline.sources.folder import directory
+from feedline.sources.folder import scan
 
 
 def announce_and_stall(*_):
@@ -25,8 +25,8 @@ def announce_and_wait(_):
 def main(way, folder):
     if way == "scan":
         # For this module alone, since the clean-up of temporary folders at exit would stall too.
-        directory.os = SimpleNamespace(**vars(os) | {"scandir": announce_and_wait})
-        directory._PATIENCE_SECONDS = -1  # as on a slow file system, where the scan goes to threads
+        scan.os = SimpleNamespace(**vars(os) | {"scandir": announce_and_wait})
+        scan._PATIENCE_SECONDS = -1  # as on a slow file system, where the scan goes to threads
     if way == "own code":
         loader = feedline.Loader(Calls(99, announce_and_stall), 2, num_workers=2)
     else:

@@ -21,8 +21,7 @@ from feedline.runtime.feed import engine_for
 from feedline.sources.adapters import OpaqueReader
 from feedline.sources.cached import Cached
 from feedline.sources.combining import leaves_of, locate
-from feedline.sources.encoded import EncodedImageReader
-from feedline.sources.images import ImageReader
+from feedline.sources.images import EncodedImageReader, ImageReader
 from feedline.sources.protocol import Reader
 
 _SECONDS = 0.5  # for each look at the samples

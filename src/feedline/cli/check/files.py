@@ -10,8 +10,8 @@ from feedline.cli.check.findings import UNFUSED_START, Findings
 from feedline.errors import SampleError
 from feedline.image.decoding import open_header
 from feedline.image.rendering import decodes_natively
-from feedline.sources.encoded import EncodedImageReader
-from feedline.sources.folder.image_files import ImageFileReader
+from feedline.sources.folder.dataset import ImageFileReader
+from feedline.sources.images import EncodedImageReader
 from feedline.sources.protocol import Reader
 
 _SAME_FORMAT = {"MPO": "JPEG"}  # a camera's JPEG with further pictures after it

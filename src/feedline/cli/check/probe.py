@@ -15,7 +15,7 @@ from feedline.sampling.keys import derive
 from feedline.sampling.order import Indices
 from feedline.sources.adapters import reader_for
 from feedline.sources.combining import leaves_of, locate
-from feedline.sources.encoded import EncodedImageReader
+from feedline.sources.images import EncodedImageReader
 from feedline.sources.protocol import (
     BulkReader,
     CurrentSample,

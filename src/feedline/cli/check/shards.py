@@ -7,7 +7,7 @@ from feedline.cli.check.findings import Bad
 from feedline.errors import ConfigError
 from feedline.image.translate.recognize import Transform
 from feedline.sources.tars import Tars
-from feedline.sources.tars.own_index import OwnIndex
+from feedline.sources.tars.index import OwnIndex
 from feedline.storage import Storage, StoredObject
 from feedline.util.threads import as_finished
 

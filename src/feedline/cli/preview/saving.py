@@ -11,7 +11,7 @@ from PIL import Image, PngImagePlugin
 from feedline.cli import parts
 from feedline.errors import ConfigError
 from feedline.sources.adapters import reader_for
-from feedline.sources.folder.image_files import ImageFileReader
+from feedline.sources.folder.dataset import ImageFileReader
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 _MARK = "feedline preview"

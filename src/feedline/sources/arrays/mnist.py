@@ -1,19 +1,33 @@
-"""MNIST and Fashion-MNIST."""
+"""MNIST and Fashion-MNIST, with the reading and the download of their IDX files."""
 
+import contextlib
+import gzip
+import hashlib
+import http.client
+import io
+import math
 import os
-from collections.abc import Sequence
-from typing import Any
+import shutil
+import struct
+import time
+import urllib.error
+import urllib.request
+import uuid
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
 
+import filelock
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torchvision import datasets
 
-from feedline.errors import ConfigError, warn
+from feedline.errors import ConfigError, FeedlineError, warn
 from feedline.image.translate.recognize import Transform, check_callable
-from feedline.sources.arrays.download import download as download_files
-from feedline.sources.arrays.idx import read_idx
-from feedline.sources.arrays.pixels import labelled_reader
+from feedline.sources.arrays.dataset import labelled_reader
 from feedline.sources.protocol import Reader, Source
 
 _FIRST_LABELS = {
@@ -22,6 +36,17 @@ _FIRST_LABELS = {
     (9, 0, 0, 3, 0, 2, 7, 2, 5, 5): "FashionMNIST",
     (9, 2, 1, 1, 6, 1, 4, 6, 5, 7): "FashionMNIST",
 }
+
+_UNSIGNED_BYTES = 0x08
+_LARGEST = 1 << 30  # twice the largest of the family, EMNIST by class
+_BEST_DEFLATE_RATIO = 1032
+_CHUNK = 1 << 20
+
+_PAUSES = (0.0, 0.5, 2.0, 5.0)  # seconds before each round of the mirrors
+_SILENCE_SECONDS = 30.0
+_TRANSFER_SECONDS = 900.0
+_LOCK_SECONDS = 3600.0
+_PARTIAL = ".feedline-partial"
 
 
 class MNIST(Source):
@@ -88,7 +113,7 @@ class MNIST(Source):
             try:
                 return self._read(names)
             except ConfigError:  # missing, or a .gz that another program cut short
-                download_files(self.raw_folder, self.mirrors, self.resources)
+                _download(self.raw_folder, self.mirrors, self.resources)
         return self._read(names)
 
     def _read(self, names: tuple[str, str]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -123,3 +148,128 @@ class _NotFound(ConfigError, RuntimeError):
 
 def _find(folder: str, name: str) -> str | None:
     return next(filter(os.path.isfile, (os.path.join(folder, name + ending) for ending in ("", ".gz"))), None)
+
+
+def read_idx(path: str, dimensions: int, count: int | None = None) -> NDArray[np.uint8]:
+    """The bytes of an IDX file that must have this many dimensions and, if given, this many items."""
+    try:
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if file.peek(2)[:2] != b"\x1f\x8b":
+                return _read(file, dimensions, count, size)
+            with gzip.GzipFile(fileobj=file) as unpacked:
+                return _read(unpacked, dimensions, count, size * _BEST_DEFLATE_RATIO)
+    except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ConfigError(f"{path!r} is not a sound IDX file: {error}; delete it and fetch it again.") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path!r}: {error.strerror}; this process must be allowed to.") from error
+
+
+def _read(file: io.BufferedIOBase, dimensions: int, count: int | None, most_bytes: int) -> NDArray[np.uint8]:
+    magic, header = bytes([0, 0, _UNSIGNED_BYTES, dimensions]), file.read(4 + 4 * dimensions)
+    if len(header) < 4 + 4 * dimensions:
+        raise ValueError("it ends within its header")
+    if header[:4] != magic:
+        raise ValueError(f"it begins with {header[:4].hex()} instead of {magic.hex()}")
+    shape = struct.unpack(f">{dimensions}I", header[4:])
+    size, claim = math.prod(shape), f"its header gives the shape {shape}"
+    if not 0 < size <= _LARGEST:
+        raise ValueError(f"{claim}, which is not from 1 byte to 1 GiB")
+    if len(header) + size > most_bytes:
+        raise ValueError(f"{claim}, and the file is too short for that")
+    if count not in (None, shape[0]):
+        raise ValueError(f"{claim}, and there are {count} labels")
+    values = np.empty(size, np.uint8)
+    for start in range(0, size, _CHUNK):
+        chunk = values[start : start + _CHUNK]
+        if file.readinto(chunk.data) != len(chunk):
+            raise ValueError(f"{claim}, and the file is too short for that")
+    if file.read(1):  # which also makes gzip check its checksum
+        raise ValueError(f"{claim}, and the file goes on after that")
+    return values.reshape(shape)
+
+
+class _BadTransfer(Exception):
+    pass
+
+
+def _download(folder: str, mirrors: Sequence[str], resources: Sequence[tuple[str, str]]) -> None:
+    """Fetch and unpack each (name, MD5) that `folder` lacks. One process does so while the others wait."""
+    if isinstance(mirrors, str) or not mirrors:
+        raise ConfigError(f"mirrors={mirrors!r} is not a list of URLs; give it one or more.")
+    lock = os.path.join(folder, ".feedline-lock")
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with filelock.FileLock(lock, timeout=_LOCK_SECONDS):
+            for leftover in Path(folder).glob(f".*{_PARTIAL}"):  # of a process that was killed
+                leftover.unlink()
+            for name, md5 in resources:
+                packed, plain = Path(folder, name), Path(folder, name.removesuffix(".gz"))
+                if plain.exists():
+                    continue
+                if not (packed.exists() and _md5(packed) == md5):
+                    _fetch(packed, mirrors, md5)
+                if plain != packed:  # torchvision reads only unpacked files
+                    with gzip.open(packed) as source, _replacing(plain) as target:
+                        shutil.copyfileobj(source, target)
+    except filelock.Timeout:
+        raise FeedlineError(f"Another process has held {lock!r} for {_LOCK_SECONDS:g} s; end it and retry.") from None
+    except OSError as error:
+        raise FeedlineError(f"Cannot download into {folder!r}: {error}; pass a root that can be written.") from error
+
+
+def _fetch(path: Path, mirrors: Sequence[str], md5: str) -> None:
+    hopeful = [f"{mirror.rstrip('/')}/{path.name}" for mirror in mirrors]
+    failures: dict[str, Exception] = {}
+    for pause in _PAUSES:
+        time.sleep(pause if hopeful else 0)
+        for url in hopeful.copy():
+            try:
+                with _replacing(path) as file:
+                    digest = hashlib.md5(usedforsecurity=False)
+                    for chunk in _chunks(url):
+                        digest.update(chunk)
+                        file.write(chunk)
+                    if digest.hexdigest() != md5:
+                        raise _BadTransfer(f"its {file.tell()} bytes have the MD5 {digest.hexdigest()}, not {md5}")
+                return
+            except _BadTransfer as error:
+                failures[url] = error
+                cause = error.__cause__
+                if isinstance(cause, urllib.error.HTTPError) and cause.code < 500 and cause.code not in (408, 429):
+                    hopeful.remove(url)
+    tried = "; ".join(f"{url}: {error}" for url, error in failures.items())
+    raise FeedlineError(
+        f"Cannot download {path.name} ({tried}). Set the class's mirrors, or put the file in {str(path.parent)!r}."
+    )
+
+
+def _chunks(url: str) -> Iterator[bytes]:
+    """The body. The network's errors become `_BadTransfer`, so that they are told from the disk's."""
+    deadline, size = time.monotonic() + _TRANSFER_SECONDS, 0
+    try:
+        with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response:
+            while chunk := response.read1(1 << 20):
+                size += len(chunk)
+                if size > _LARGEST or time.monotonic() > deadline:
+                    raise _BadTransfer(f"it did not end within 1 GiB and {_TRANSFER_SECONDS:g} s")
+                yield chunk
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise _BadTransfer(str(error) or type(error).__name__) from error
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    partial = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
+    try:
+        with open(partial, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _md5(path: Path) -> str:
+    return hashlib.md5(path.read_bytes(), usedforsecurity=False).hexdigest()

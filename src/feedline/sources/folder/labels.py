@@ -1,22 +1,22 @@
-"""Labels images by a file or a mapping that names them."""
+"""Gives each image its label, by its class folder or by a file or a mapping that names it."""
 
+import contextlib
 import operator
 import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
 
-from feedline.errors import ConfigError
-from feedline.sources.folder import skipped as reasons
-from feedline.sources.folder.directory import has_image_ending, is_hidden
-from feedline.sources.folder.label_names import FileNames, composed
-from feedline.sources.folder.label_table import Row, read_rows
-from feedline.sources.folder.label_text import fault
-from feedline.sources.folder.listing import Labelled, Listing
-from feedline.sources.folder.scan import Tree
-from feedline.sources.folder.skipped import Skipped, some
+from feedline.errors import ConfigError, whole_number
+from feedline.sources.folder.label_file import FileNames, Row, composed, fault, read_rows
+from feedline.sources.folder.listing import EMPTY, OUTSIDE, UNLABELLED, Listing, Skipped, some
+from feedline.sources.folder.scan import Tree, has_image_ending, is_hidden, unpacked
+from feedline.sources.images import IMAGE_ENDINGS
+
+_MOST_PEEKS = 300  # folders; a hidden one may be a file server's snapshots of everything
 
 Labels = str | os.PathLike[str] | Mapping[Any, Any]
 
@@ -29,6 +29,121 @@ _MISSING = re.compile(r"NA|#?N/A|n/a|<NA>|NaN|nan|NULL|null|\\N|#[A-Z/0]+[!?]")
 _PLACEHOLDERS = {"-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", "-1"}
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|</?[a-z]+>|&nbsp;|^[*`]+|[*`]{2}$|[.,;]$|\s#\s.*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+class Labelled(NamedTuple):
+    listing: Listing
+    class_to_idx: dict[str, int]
+    skipped: Skipped
+    warnings: list[str]
+
+
+def class_map(classes: Sequence[str] | Mapping[str, int]) -> dict[str, int]:
+    if isinstance(classes, Mapping):
+        if backwards := [key for key, name in classes.items() if str(key).isdigit() and isinstance(name, str)]:
+            raise ConfigError(
+                f"classes= maps {backwards[0]!r} to {classes[backwards[0]]!r:.80}; map each name to its label, which "
+                "is a whole number, not the other way round."
+            )
+        pairs = [(_class_name(name), whole_number(f"classes[{name!r}]", label)) for name, label in classes.items()]
+    elif isinstance(classes, Iterable) and not isinstance(classes, str | bytes | set | frozenset):
+        pairs = [(_class_name(name), label) for label, name in enumerate(classes)]
+    else:
+        raise ConfigError(
+            f"classes={classes!r:.80} does not give each class one label; pass a list of names, in the order of their "
+            "labels, or a mapping from name to label."
+        )
+    if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+        raise ConfigError(f"classes= has {some(repeated)} more than once; give each name one label.")
+    return dict(pairs)
+
+
+def _class_name(name: Any) -> str:
+    if not isinstance(name, str | Integral):
+        raise ConfigError(f"classes= has {name!r:.80}, which is not a name; give each class as text or a whole number.")
+    return str(name)
+
+
+def label_by_folder(root: str, tree: Tree, classes: Mapping[str, int] | None) -> Labelled:
+    top = tree.directories[""]
+    folders = [name for name in top.folders if not is_hidden(name)]
+    class_to_idx = {name: label for label, name in enumerate(folders)} if classes is None else dict(classes)
+    if unknown := [name for name in folders if name not in class_to_idx]:
+        raise ConfigError(f"{root!r} has folders that classes= lacks: {some(unknown)}; add them to classes=.")
+    filled = [(path, path.partition(os.sep)[0], d.images) for path, d in tree.directories.items() if path and d.images]
+    skipped = Skipped.of(tree)
+    skipped.add_all("", unpacked(top.images), OUTSIDE)
+    if not filled:
+        raise ConfigError(
+            f"{root!r} has no images in class folders; lay them out as <root>/<class>/<image>, each ending in one of "
+            f"{' '.join(IMAGE_ENDINGS)}, or pass labels=FILE." + (f" Skipped: {skipped.describe()}." if skipped else "")
+        )
+    empty = sorted(set(folders) - {name for _, name, _ in filled})
+    skipped.add_all("", empty, EMPTY)
+    listing = Listing.of_folders(root, [(path, images, class_to_idx[name]) for path, name, images in filled])
+    warnings = _other_samples(root, tree, classes is None)
+    if classes is None:
+        if shifting := [name for name in top.folders if is_hidden(name) and name < folders[-1]]:
+            warnings.append(
+                f"Skipped the hidden folders {some(shifting)}. torchvision counts them as classes, so its labels "
+                "differ from these; pass classes= to fix the labels yourself."
+            )
+        if empty:
+            warnings.append(
+                f"The class folders {some(empty)} have no images. They keep their labels, where torchvision refuses "
+                "them; pass classes= if that is meant."
+            )
+        if broken := [n for n, to in top.links.items() if to == "nothing" and not is_hidden(n)]:
+            warnings.append(
+                f"The links {some(broken)} lead nowhere. If they are classes, later labels have shifted; mend them, "
+                "or pass classes=."
+            )
+    return Labelled(listing, class_to_idx, skipped, warnings)
+
+
+def _other_samples(root: str, tree: Tree, with_top: bool) -> list[str]:
+    warnings = []
+    files = [
+        os.path.join(path, name)
+        for path, directory in tree.directories.items()
+        if path
+        for name in unpacked(directory.others)
+        if has_image_ending(name)
+    ]
+    folders = [
+        os.path.join(path, name)
+        for path, directory in tree.directories.items()
+        if path or with_top
+        for name in directory.folders
+        if is_hidden(name)
+    ]
+    if hidden := files or _first_with_images(root, folders):
+        warnings.append(
+            f"Skipped hidden images ({some(hidden)}) that torchvision would take as samples; delete or rename them."
+        )
+    if tree.loops:
+        warnings.append(
+            f"Skipped links back to a folder above ({some(tree.loops)}), through which torchvision would repeat "
+            "samples; delete them."
+        )
+    return warnings
+
+
+def _first_with_images(root: str, folders: Iterable[str]) -> list[str]:
+    """The first of the folders that holds an image, or that is too large to tell."""
+    peeks = 0
+    for folder in folders:
+        waiting = [os.path.join(root, folder)]
+        while waiting:
+            if (peeks := peeks + 1) > _MOST_PEEKS:
+                return [f"any in {folder}"]
+            with contextlib.suppress(OSError), os.scandir(waiting.pop()) as entries:
+                for entry in entries:
+                    if entry.is_dir():
+                        waiting.append(entry.path)
+                    elif has_image_ending(entry.name):
+                        return [folder]
+    return []
 
 
 def label_by_name(root: str, tree: Tree, labels: Labels, classes: Mapping[str, int] | None) -> Labelled:
@@ -48,7 +163,7 @@ def label_by_name(root: str, tree: Tree, labels: Labels, classes: Mapping[str, i
     taken = {files.paths[at] for at in rows if not has_image_ending(files.paths[at])}
     skipped, warnings = Skipped.of(tree, taken), []
     if unlabelled := [path for at, path in enumerate(files.paths) if at not in rows and has_image_ending(path)]:
-        skipped.add_all("", unlabelled, reasons.UNLABELLED)
+        skipped.add_all("", unlabelled, UNLABELLED)
         warnings.append(f"Skipped images that {source} gives no label: {some(unlabelled)}.")
     return Labelled(listing, class_to_idx, skipped, warnings)
 

@@ -1,19 +1,25 @@
-"""Keeps the listings of folders for other ranks and later runs. Whatever goes wrong here costs time, nothing else."""
+"""Keeps the listings of folders for other ranks and later runs. A failure here costs time and nothing else.
+
+A listing's file holds the magic line; the length of the table and a CRC-32 of all that follows (little-endian, 8 and 4
+bytes); the table, as JSON, with a row for each folder; and then each folder's packed names.
+"""
 
 import contextlib
 import hashlib
+import json
 import os
 import re
 import secrets
+import struct
 import sys
 import time
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 from feedline.errors import ConfigError
-from feedline.sources.folder import listing_file
-from feedline.sources.folder.directory import Directory
-from feedline.sources.folder.scan import Outdated, Tree, walk
+from feedline.sources.folder.scan import Directory, Outdated, Tree, walk
 from feedline.util.cache import cache_directory, cache_limit
 from feedline.util.files import building
 
@@ -23,8 +29,11 @@ _ABANDONED_AFTER_SECONDS = 600
 # Nothing is counted or deleted unless its name has this form.
 _OWN_FILE = re.compile(r"[0-9a-f]{32}\.(listing|lock|[0-9a-f]{16}\.tmp)")
 
+_MAGIC = b"feedline listing 1\n"
+_HEADER = struct.Struct(f"<{len(_MAGIC)}sQI")
 
-def scan(root: str) -> tuple[Tree, str]:
+
+def scan_with_cache(root: str) -> tuple[Tree, str]:
     """The tree as it is now, and where its listing is kept or why it is not."""
     try:
         path, limit = _path_for(root), cache_limit() // _SHARE_OF_LIMIT
@@ -64,13 +73,13 @@ def _path_for(root: str) -> Path:
 def _load(path: Path) -> dict[str, Directory]:
     known = {}
     with contextlib.suppress(OSError), open(path, "rb") as file:
-        known = listing_file.decode(file)
+        known = _decode(file)
         os.utime(path)  # the least recently used goes first
     return known
 
 
 def _publish(path: Path, directories: Mapping[str, Directory], limit: int) -> None:
-    parts = listing_file.encode(directories)
+    parts = _encode(directories)
     if (size := sum(map(len, parts))) > limit:
         raise OSError(f"its {size:,} bytes are over 1/{_SHARE_OF_LIMIT} of FEEDLINE_CACHE_BYTES")
     _make_room(path, limit - size)
@@ -99,3 +108,39 @@ def _make_room(path: Path, room: int) -> None:
         room -= size
         if room < 0 or count >= _MOST_LISTINGS:
             file.unlink(missing_ok=True)
+
+
+def _encode(directories: Mapping[str, Directory]) -> list[bytes]:
+    """The file, in parts."""
+    rows = [[path, d.stamp, d.folders, d.links, len(d.images), len(d.others)] for path, d in directories.items()]
+    parts = [json.dumps(rows, separators=(",", ":")).encode()]
+    parts += (names for each in directories.values() for names in (each.images, each.others))
+    checksum = 0
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return [_HEADER.pack(_MAGIC, len(parts[0]), checksum), *parts]
+
+
+def _decode(file: BinaryIO) -> dict[str, Directory]:
+    """Nothing, if the file is damaged or of another version."""
+    left, checksum = os.fstat(file.fileno()).st_size - _HEADER.size, 0
+
+    def take(length: int) -> bytes:
+        nonlocal left, checksum
+        if not 0 <= length <= left:
+            raise ValueError(length)
+        data = file.read(length)
+        left, checksum = left - len(data), zlib.crc32(data, checksum)
+        return data
+
+    try:
+        magic, table_length, expected = _HEADER.unpack(file.read(_HEADER.size))
+        if magic != _MAGIC:
+            return {}
+        directories = {
+            path: Directory(tuple(stamp), folders, take(images), take(others), links)
+            for path, stamp, folders, links, images, others in json.loads(take(table_length))
+        }
+    except (struct.error, ValueError, TypeError, RecursionError):
+        return {}
+    return directories if (left, checksum) == (0, expected) else {}

@@ -11,9 +11,8 @@ import numpy as np
 
 from feedline.errors import ConfigError
 from feedline.image.decoding import MOST_FILE_BYTES, InMemory, open_image
-from feedline.sources.folder.directory import IMAGE_ENDINGS
-from feedline.sources.tars.format import Summary
-from feedline.sources.tars.names import WHOLE_NUMBERS, code_of, kind_of
+from feedline.sources.images import IMAGE_ENDINGS
+from feedline.sources.tars.format import WHOLE_NUMBERS, Summary, code_of, kind_of
 
 KEY, URL = "__key__", "__url__"
 

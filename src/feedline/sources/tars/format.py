@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.sources.tars.headers import BLOCK
-
+BLOCK = 512
 PAGE_SAMPLES = 64
 CHECKED_BYTES = 1024  # of a member's data, which are covered by `Member.checksum` along with its headers
 NO_VALUE = -(2**63)
@@ -28,6 +27,8 @@ _TABLE = re.compile("[0-9a-f]{32}")
 _CODE_AND_VALUE = np.dtype(
     {"names": ["value", "code"], "formats": ["<i8", "<u4"], "offsets": [16, 28], "itemsize": _MEMBER.size}
 )
+
+WHOLE_NUMBERS = ("cls", "cls2", "index", "inx", "id")
 
 
 class Member(NamedTuple):
@@ -153,3 +154,13 @@ def _unpacked(data: bytes) -> bytes:
 def _page_checksum(body: bytes | memoryview, table: str, number: int) -> bytes:
     """Seeded, so that a sound page of another shard, or from another place in the file, fails too."""
     return zlib.crc32(body, (int(table[:8], 16) + number) & 0xFFFFFFFF).to_bytes(4, "little")
+
+
+def kind_of(extension: str) -> str:
+    """What decides the decoding: `png` for `mask.png`."""
+    return extension.rpartition(".")[2]
+
+
+def code_of(extension: str) -> int:
+    """Stands for the extension in an index."""
+    return zlib.crc32(extension.encode(errors="surrogateescape"))

@@ -9,8 +9,7 @@ from typing import Any
 
 from feedline.errors import ConfigError
 from feedline.sources.tars.format import PAGE_SAMPLES, Summary, TooNew, Unreadable, pack_manifest, unpack_manifest
-from feedline.sources.tars.index import Index, Page, index_folder, writable
-from feedline.sources.tars.own_index import Track
+from feedline.sources.tars.index import Index, Page, Track, index_folder, writable
 from feedline.sources.tars.scanning import PointsOf, scan
 from feedline.storage import Storage, StorageError, StoredObject, check_path, is_url, shown
 from feedline.util.threads import as_finished, cached_property
@@ -26,7 +25,7 @@ class PublishedIndex(Index):
         super().__init__(storage, shards)
         self._place = _checked(place)
         self._remedy = f"publish the index with: feedline index SHARDS --publish {shown(self._place)}"
-        listed = _Listed(self._manifest())
+        listed = _Manifest(self._manifest())
         self.summaries = [self._summary_of(shard, listed) for shard in shards]
         self._copies = writable(index_folder()) if is_url(self._place) else None
         self._points: dict[int, StoredObject | None] = {}
@@ -72,7 +71,7 @@ class PublishedIndex(Index):
             remedy = "upgrade Feedline." if isinstance(problem, TooNew) else self._remedy
             raise ConfigError(f"The index at {shown(self._place)} {problem}; {remedy}") from None
 
-    def _summary_of(self, shard: StoredObject, listed: "_Listed") -> Summary:
+    def _summary_of(self, shard: StoredObject, listed: "_Manifest") -> Summary:
         summary = listed.find(shard)
         if summary is None:
             raise ConfigError(f"The index at {shown(self._place)} does not list {shard.url}; {self._remedy}")
@@ -104,7 +103,7 @@ class PublishedIndex(Index):
             self.storage.put(self._locate(shard, number)[0], pages)
 
 
-class _Listed:
+class _Manifest:
     """A manifest's shards. One that was moved or copied is known by the end of its path."""
 
     def __init__(self, summaries: list[Summary]) -> None:

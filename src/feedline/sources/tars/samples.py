@@ -13,16 +13,24 @@ from feedline.errors import SampleError
 from feedline.image.decoding import MOST_FILE_BYTES, InMemory
 from feedline.image.rendering import blaming
 from feedline.sources.protocol import digest
-from feedline.sources.tars import names
 from feedline.sources.tars.fields import URL, Choice, decode
-from feedline.sources.tars.format import CHECKED_BYTES, NO_VALUE, PAGE_SAMPLES, Member, folded, members_in, word_sum
-from feedline.sources.tars.headers import BLOCK, END, Malformed, padded, read_header
+from feedline.sources.tars.format import (
+    BLOCK,
+    CHECKED_BYTES,
+    NO_VALUE,
+    PAGE_SAMPLES,
+    Member,
+    folded,
+    members_in,
+    word_sum,
+)
 from feedline.sources.tars.index import Index, seek_namespace
+from feedline.sources.tars.scanning import END, Malformed, padded, read_header, split_name
 from feedline.storage import StorageError, StoredObject
 from feedline.util.threads import cached_property
 
 
-class Place(NamedTuple):
+class Span(NamedTuple):
     """Where the chosen members of one sample lie."""
 
     shard: int
@@ -32,7 +40,7 @@ class Place(NamedTuple):
     is_last: bool  # of its shard; the span then ends with the end marker, which appending would have overwritten
 
 
-class Label(NamedTuple):
+class MemberName(NamedTuple):
     """Names a member. Its headers are parsed only if someone asks."""
 
     shard: StoredObject
@@ -77,7 +85,7 @@ class Samples:
         shard, number = self.locate(sample)
         return f"number {number} in {self.shards[shard].url}"
 
-    def place(self, sample: int, choices: Sequence[Choice]) -> Place:
+    def place(self, sample: int, choices: Sequence[Choice]) -> Span:
         shard, number = self.locate(sample)
         present = members_in(self.index.page(shard, number // PAGE_SAMPLES), number % PAGE_SAMPLES)
         if not present:
@@ -107,9 +115,9 @@ class Samples:
             members = [next(stored) if choice.codes else anyone for choice in choices]
         last, is_last = max(members), number == summary.samples - 1
         stop = summary.end + BLOCK if is_last else last.start + last.header_bytes + padded(last.size)
-        return Place(shard, members, min(members).start, stop, is_last)
+        return Span(shard, members, min(members).start, stop, is_last)
 
-    def read(self, place: Place) -> list[InMemory]:
+    def read(self, place: Span) -> list[InMemory]:
         shard = self.shards[place.shard]
         span = memoryview(self.index.storage.read(shard, place.start, place.stop))
         if place.is_last and span[-BLOCK:] != END:
@@ -120,7 +128,7 @@ class Samples:
             data = start + member.header_bytes
             stop = data + padded(member.size)
             split = min(stop, data + CHECKED_BYTES)
-            label = Label(shard, span[start:data])
+            label = MemberName(shard, span[start:data])
             if zlib.crc32(span[start:split]) != member.checksum or not (
                 self._is_original(place.shard) or folded(word_sum(span[split:stop])) == member.rest_sum
             ):
@@ -129,12 +137,12 @@ class Samples:
             files.append(InMemory(label, contents))
         return files
 
-    def number(self, place: Place, field: int, choice: Choice) -> int:
+    def number(self, place: Span, field: int, choice: Choice) -> int:
         """From the index, whose copy is checked against the shard whenever the sample is read."""
         member = place.members[field]
         return member.value if member.value != NO_VALUE else int(value_of(choice, member, self.read(place)[field]))
 
-    def with_points(self, place: Place, field: int, image: InMemory) -> InMemory:
+    def with_points(self, place: Span, field: int, image: InMemory) -> InMemory:
         member = place.members[field]
         if member.point_bytes and (file := self.points_file(place.shard, member)):
             with contextlib.suppress(StorageError):  # without them, decoding is only slower
@@ -159,7 +167,7 @@ class Samples:
             beginning = self.index.storage.read(source, member.start, start + min(padded(member.size), CHECKED_BYTES))
             if zlib.crc32(beginning) != member.checksum:
                 return self._changed(shard, f"the member at byte {member.start:,} differs")
-            found.append(Label(source, beginning).name)
+            found.append(MemberName(source, beginning).name)
         hint = "--sort=name --dereference --hard-dereference" if self.index.summaries[shard].links else "--sort=name"
         return SampleError(
             f"The sample with {', '.join(found)} in {source.url} has no {choice} member; pass fields= to read other "
@@ -173,14 +181,14 @@ class Samples:
 
 def value_of(choice: Choice, member: Member, file: InMemory) -> Any:
     """Any field but the sample's main image."""
-    assert isinstance(file.name, Label)
+    assert isinstance(file.name, MemberName)
     if not choice.codes:
-        return file.name.shard.url if choice.extensions == (URL,) else (names.split(file.name.name) or "?")[0]
+        return file.name.shard.url if choice.extensions == (URL,) else (split_name(file.name.name) or "?")[0]
     with blaming(file):
         return decode(choice.extensions[choice.codes.index(member.code)], file)
 
 
-def _expanded(label: Label, stored: memoryview) -> bytes:
+def _expanded(label: MemberName, stored: memoryview) -> bytes:
     """A sparse member's contents, with the zeros that were left out."""
     with blaming(label), tarfile.open(fileobj=io.BytesIO(stored), mode="r:") as archive:
         member = archive.next()

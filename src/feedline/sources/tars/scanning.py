@@ -1,6 +1,10 @@
-"""Reads a shard from start to end, checking it and noting where its samples are."""
+"""Reads a shard from start to end, checks it, and notes where its samples are.
+
+The headers of ustar, GNU and PAX archives are parsed here, because `tarfile` takes a damaged one for the archive's end.
+"""
 
 import hashlib
+import re
 import shlex
 import struct
 import threading
@@ -10,9 +14,19 @@ from collections.abc import Callable
 from typing import BinaryIO, NamedTuple
 
 from feedline.errors import ConfigError
-from feedline.sources.tars import names
-from feedline.sources.tars.format import CHECKED_BYTES, NO_VALUE, Member, Summary, folded, pack_pages, word_sum
-from feedline.sources.tars.headers import BLOCK, END, Header, Malformed, is_header, padded, read_header
+from feedline.sources.tars.format import (
+    BLOCK,
+    CHECKED_BYTES,
+    NO_VALUE,
+    WHOLE_NUMBERS,
+    Member,
+    Summary,
+    code_of,
+    folded,
+    kind_of,
+    pack_pages,
+    word_sum,
+)
 from feedline.storage import Storage, StoredObject
 
 PointsOf = Callable[[bytes], bytes]  # given a JPEG; what it returns is kept as that member's seek points
@@ -27,6 +41,27 @@ _DECOMPRESSORS = {
     b"\x28\xb5\x2f\xfd": "zstd",
     b"\x04\x22\x4d\x18": "lz4",
 }
+
+END = bytes(BLOCK)
+
+_FILES = b"0\x007S"
+_METADATA = re.compile(r"__[^/]*__($|/)")
+_LINKS = b"12"
+_WITHOUT_DATA = b"123456"
+_LONGEST_EXTENSION = 1 << 24
+
+
+class Malformed(Exception):
+    """Says what is wrong; whoever catches it knows the shard."""
+
+
+class TarHeader(NamedTuple):
+    name: str
+    size: int  # of the data that follows, without its padding
+    raw: bytes  # every block that describes the member
+    is_file: bool
+    is_link: bool
+    is_sparse: bool
 
 
 class Scanned(NamedTuple):
@@ -85,7 +120,7 @@ class _Scanner:
         own: list[str] = []
         first, extensions = own, dict[str, None]()
         while header := self._next_header():
-            if (parts := names.split(header.name)) is None or not header.is_file:
+            if (parts := split_name(header.name)) is None or not header.is_file:
                 links += parts is not None and header.is_link
                 self._sum(padded(header.size))
                 continue
@@ -123,18 +158,18 @@ class _Scanner:
         member = "before any member" if self._name is None else f"{'in' if self._is_inside else 'after'} member"
         return f"at byte {self._start:,}, {member}" + ("" if self._name is None else f" {self._name!r}")
 
-    def _next_header(self) -> Header | None:
+    def _next_header(self) -> TarHeader | None:
         self._start, self._is_inside = self._place, False
         if header := read_header(self._read):
             self._name, self._is_inside = header.name, True
         return header
 
-    def _member(self, header: Header, extension: str) -> Member:
+    def _member(self, header: TarHeader, extension: str) -> Member:
         stored = padded(header.size)
         beginning = self._read(min(stored, CHECKED_BYTES))
         value, points = NO_VALUE, b""
         is_jpeg = beginning.startswith(b"\xff\xd8") and header.size <= LARGEST_JPEG and not header.is_sparse
-        if names.kind_of(extension) in names.WHOLE_NUMBERS:
+        if kind_of(extension) in WHOLE_NUMBERS:
             value = _whole_number(beginning[: header.size]) if stored == BLOCK and not header.is_sparse else NO_VALUE
             rest_sum = self._sum(stored - len(beginning))
         elif self._points_of and is_jpeg:
@@ -149,7 +184,7 @@ class _Scanner:
         self._contents.update(struct.pack("<QII", header.size, zlib.crc32(beginning), rest_sum))
         checksum = zlib.crc32(beginning, zlib.crc32(header.raw))
         where = self._start, header.size, value, len(header.raw)
-        return Member(*where, names.code_of(extension), checksum, rest_sum, len(points), header.is_sparse)
+        return Member(*where, code_of(extension), checksum, rest_sum, len(points), header.is_sparse)
 
     def _sum(self, count: int) -> int:
         self._check_room(count)
@@ -183,3 +218,105 @@ def _whole_number(text: bytes) -> int:
     except ValueError:
         return NO_VALUE
     return value if abs(value) < 2**63 else NO_VALUE
+
+
+def split_name(name: str) -> tuple[str, str] | None:
+    """The key, up to the first dot of the base name, and the extension. None if the member is in no sample."""
+    folder, slash, base = name.rpartition("/")
+    stem, dot, extension = base.partition(".")
+    if not stem or not dot or _METADATA.match(name):
+        return None
+    return folder + slash + stem, extension.lower()
+
+
+def padded(size: int) -> int:
+    return size + -size % BLOCK
+
+
+def read_header(read: Callable[[int], bytes]) -> TarHeader | None:
+    """The next member's, or None at the end marker. `read(count)` gives just that many bytes, or raises."""
+    raw = bytearray()
+    overrides: dict[bytes, bytes] = {}
+    while True:
+        block = read(BLOCK)
+        if block == END and not overrides:
+            return None
+        if not is_header(block):
+            raise Malformed(f"the header of {_decoded(_text(block[:100]))!r} has a wrong checksum")
+        raw += block
+        kind, size = block[156:157], _number(block[124:136])
+        if kind not in b"xXgLK":
+            break
+        if len(raw) + size > _LONGEST_EXTENSION:
+            raise Malformed(f"an extended header claims {size:,} bytes")
+        data = read(padded(size))
+        raw += data
+        if kind == b"L":
+            overrides[b"path"] = _text(data[:size])
+        elif kind in b"xX":
+            overrides.update(_records(data[:size]))
+
+    name = _text(block[:100])
+    if block[257:263] == b"ustar\0" and block[345]:
+        name = _text(block[345:500]) + b"/" + name
+    name = overrides.get(b"GNU.sparse.name") or overrides.get(b"path") or name
+    if b"size" in overrides:
+        if not overrides[b"size"].isdigit() or len(overrides[b"size"]) > 20:
+            raise Malformed(f"the size of {_decoded(name)!r} is not a number")
+        size = int(overrides[b"size"])
+    has_more = kind == b"S" and block[482]
+    while has_more:
+        if len(raw) > _LONGEST_EXTENSION:
+            raise Malformed(f"the map of the sparse file {_decoded(name)!r} does not end")
+        raw += read(BLOCK)
+        has_more = raw[-8]
+    is_sparse = kind == b"S" or any(key.startswith(b"GNU.sparse.") for key in overrides)
+    is_file = kind in _FILES and not name.endswith(b"/")
+    size = 0 if kind in _WITHOUT_DATA else size
+    return TarHeader(_decoded(name), size, bytes(raw), is_file, kind in _LINKS, is_sparse)
+
+
+def is_header(block: bytes) -> bool:
+    stored = block[148:156]
+    try:
+        wanted = _number(stored)
+    except Malformed:
+        return False
+    total = _byte_sum(block[:256]) + _byte_sum(block[256:]) - sum(stored) + 8 * ord(" ")
+    # Some old writers add the bytes up as signed.
+    return wanted == total or wanted == total - 256 * sum(byte >> 7 for byte in block)
+
+
+def _byte_sum(data: bytes) -> int:
+    """Of up to 256 bytes, for which the low half of Adler-32 does not wrap. Ten times quicker than `sum`."""
+    return zlib.adler32(data, 0) & 0xFFFF
+
+
+def _number(field: bytes) -> int:
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:], "big")
+    digits = _text(field).strip() or b"0"
+    if digits.strip(b"01234567"):
+        raise Malformed(f"a header has {digits!r} in place of a number")
+    return int(digits, 8)
+
+
+def _records(data: bytes) -> dict[bytes, bytes]:
+    """PAX's `<length> <key>=<value>` lines."""
+    records, start = {}, 0
+    while start < len(data) and data[start]:
+        length = data[start : start + 9].partition(b" ")[0]
+        stop = start + int(length) if length.isdigit() else start
+        key, equals, value = data[start + len(length) + 1 : stop].partition(b"=")
+        if not equals or stop > len(data) or not value.endswith(b"\n"):
+            raise Malformed("a PAX header cannot be parsed")
+        records[key], start = value[:-1], stop
+    return records
+
+
+def _text(field: bytes) -> bytes:
+    return field.partition(b"\0")[0]
+
+
+def _decoded(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")

@@ -1,7 +1,8 @@
-"""torchvision's conversions and Normalize, on a block of samples in NumPy, with the same result to the bit."""
+"""Applies a transform to the rows of an array: one row at a time, or in NumPy to a whole block, with the same bits."""
 
+import copy
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -9,14 +10,51 @@ from numpy.typing import NDArray
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from feedline.image.decoding import to_image
 from feedline.image.translate.recognize import is_altered
+from feedline.sources.arrays.columns import Array
 from feedline.sources.protocol import Field
+
+Form = Literal["ndarray", "tensor", "image"]
+
+_TAKE_NDARRAYS = (v1.ToTensor, v1.ToPILImage, v1.Lambda, v2.ToTensor, v2.ToPILImage, v2.Lambda, v2.ToImage)
+_NEED_TENSORS = (
+    *(v1.Normalize, v1.ConvertImageDtype, v1.RandomErasing, v1.LinearTransformation),
+    *(v2.Normalize, v2.ConvertImageDtype, v2.RandomErasing, v2.LinearTransformation, v2.ToDtype, v2.ToPureTensor),
+)
 
 Operation = Callable[[NDArray[Any]], NDArray[Any]]  # may overwrite the block that it is given
 
 _FLOATS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
 _CASTS = (v2.ToDtype, v1.ConvertImageDtype, v2.ConvertImageDtype)
 _TO_CHANNELS_FIRST = (v1.ToTensor, v2.ToTensor, v2.ToImage)
+
+
+def form_for(array: Array, transforms: Sequence[Any]) -> Form:
+    """The array's own kind, unless the first transform is torchvision's or timm's and would refuse or ignore it."""
+    if isinstance(array, torch.Tensor):
+        return "tensor"
+    first = transforms[0] if transforms else None
+    if not type(first).__module__.startswith(("torchvision.", "timm.")) or isinstance(first, _TAKE_NDARRAYS):
+        return "ndarray"
+    is_image = array.dtype == np.uint8 and (array.ndim == 3 or (array.ndim == 4 and array.shape[3] in (1, 3, 4)))
+    return "image" if is_image and not isinstance(first, _NEED_TENSORS) else "tensor"
+
+
+def row_of(array: Array, index: int) -> Any:
+    """A copy, so that code which works in place leaves the data alone, and in a form that torch can take."""
+    row = array[index]
+    if isinstance(row, torch.Tensor):
+        return row.clone()
+    if not isinstance(row, np.ndarray) or row.dtype.hasobject:
+        return copy.deepcopy(row)
+    return np.array(row, row.dtype.newbyteorder("="), order="C")
+
+
+def in_form(row: Any, form: Form) -> Any:
+    if form == "image":
+        return to_image(np.atleast_3d(row))
+    return torch.from_numpy(np.asarray(row)) if form == "tensor" and not isinstance(row, torch.Tensor) else row
 
 
 class Arithmetic(NamedTuple):

@@ -1,14 +1,33 @@
-"""Finds the names and the labels in a label file. The folder's own files show which separator and column are meant."""
+"""Reads the names and labels in a label file. The folder's own files show which separator and columns are meant."""
 
+import csv
+import io
 import itertools
+import os
+import posixpath
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from feedline.errors import ConfigError
-from feedline.sources.folder.label_names import FileNames
-from feedline.sources.folder.label_text import SEPARATORS, Cells, fault, read_text, rows_of
-from feedline.sources.folder.skipped import some
+from feedline.sources.folder.listing import some
+from feedline.sources.folder.scan import Tree, is_hidden, unpacked
+from feedline.sources.images import IMAGE_ENDINGS
+from feedline.util.text import NotText, decode
+from feedline.util.threads import cached_property
+
+# What a name without its ending may stand for. With its ending, it may be any file.
+ENDINGS = (*IMAGE_ENDINGS, ".gif", ".jfif", ".jpe", ".avif", ".jp2", ".pbm", ".pnm", ".tga")
+
+SEPARATORS = "\t,;| :"  # of two that fit as well, the first is taken
+Cells = tuple[int, list[str]]  # a line's number, and its cells up to the last that is filled
+
+_MAX_BYTES = 1 << 30
+_QUOTES = ("''", '""', "“”", "‘’")
+_JSON = re.compile(r'\s*(\[\s*)?[{\[]\s*"')
+_WORD = re.compile(r""""[^"]*"|'[^']*'(?!\S)|\S+""")
+_NAME_WITH_SPACES = re.compile(rf"""[^"']{{1,1000}}?(?:{"|".join(map(re.escape, ENDINGS))})(?=\s)""", re.IGNORECASE)
 
 _SAMPLE_ROWS = 200
 _NAME_HEADING = re.compile(
@@ -22,6 +41,150 @@ _INDEX_HEADING = re.compile(r"|unnamed0|index")
 _COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # a spreadsheet's errors start alike
 _SYNSET_AND_BOX = re.compile(r"n\d{8}( \d+){4}")  # Tiny ImageNet's val_annotations.txt
 _BOXES = re.compile(r"(n\d{8})(?: \d+){4}(?: \1(?: \d+){4})*")  # ImageNet's LOC_val_solution.csv
+
+
+class FileNames:
+    def __init__(self, root: str, tree: Tree) -> None:
+        self.root = root
+        self.paths: list[str] = []  # below the root, in the order of the samples
+        for path, directory in tree.directories.items():
+            others = [name for name in unpacked(directory.others) if not is_hidden(name)]
+            prefix = os.path.join(path, "")
+            self.paths += [prefix + name for name in sorted(unpacked(directory.images) + others)]
+        self._exact = {path: number for number, path in enumerate(self.paths)}
+        self._root_names = {composed(os.path.basename(each(root))) for each in (os.path.abspath, os.path.realpath)}
+
+    def find(self, name: str) -> list[int]:
+        """The places in `paths` of the files that fit best: by path, else by the name alone."""
+        if name in self._exact:
+            return [self._exact[name]]
+        name = posixpath.normpath(composed(name).replace("\\", "/"))
+        if found := self._by_path.find(name):
+            return found
+        if name.endswith(".0") and name[:-2].isdigit():  # pandas writes a column of numbers so if one is missing
+            return self.find(name[:-2])
+        if "/" not in name:
+            return self._by_name.find(name)
+        # Leading folders are dropped only up to the root's own name: train/1.jpg must not label val/1.jpg.
+        parts = name.split("/")
+        tails = ["/".join(parts[at + 1 :]) for at, part in enumerate(parts) if part in self._root_names or not part]
+        return sorted({number for tail in tails for number in self._by_path.find(tail)})
+
+    def is_whole(self, name: str) -> bool:
+        """Whether it has its ending, which a label or a row number could not have by chance."""
+        return name.lower().endswith(ENDINGS) or ("." in name and name in self._exact)
+
+    def similar(self, name: str) -> str | None:
+        wanted = _loose(name.replace("\\", "/"))
+        return next((path for path in self.paths if _loose(path) == wanted), None)
+
+    @cached_property
+    def _by_path(self) -> "_Index":
+        return _Index(self.paths, lambda path: path)
+
+    @cached_property
+    def _by_name(self) -> "_Index":
+        return _Index(self.paths, lambda path: path.rpartition("/")[2] if "/" in path else "")
+
+
+class _Index:
+    """Finds paths by a part of them, with or without its ending. Few keys repeat, so only those get a list."""
+
+    def __init__(self, paths: list[str], part_of: Callable[[str], str]) -> None:
+        self._paths, self._part_of = paths, part_of
+        self._first: dict[str, int] = {}
+        self._later: dict[str, list[int]] = {}
+        for number, part in enumerate(map(part_of, paths)):
+            if part and self._first.setdefault(key := _stem(composed(part)), number) != number:
+                self._later.setdefault(key, []).append(number)
+
+    def find(self, name: str) -> list[int]:
+        found = self._with_stem(name)
+        if (stem := _stem(name)) != name:
+            found += (at for at in self._with_stem(stem) if composed(self._part_of(self._paths[at])) == name)
+        return found
+
+    def _with_stem(self, stem: str) -> list[int]:
+        return [self._first[stem], *self._later.get(stem, ())] if stem in self._first else []
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0] if name.lower().endswith(ENDINGS) else name
+
+
+def composed(name: str) -> str:
+    """macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _loose(path: str) -> str:
+    return _stem(path.rpartition("/")[2].casefold()).lstrip("0")
+
+
+def fault(file: str, line: int | None, message: str) -> ConfigError:
+    return ConfigError(f"{file}{f', line {line}' if line else ''}: {message}")
+
+
+def read_text(file: str, root: str) -> str:
+    try:
+        with open(os.path.expanduser(file), "rb") as opened:
+            data, size = bytearray(), os.fstat(opened.fileno()).st_size  # a pipe's is 0
+            while max(size, len(data)) <= _MAX_BYTES and (chunk := opened.read(1 << 20)):
+                data += chunk
+    except (OSError, ValueError) as error:
+        beside = os.path.join(root, file)
+        fix = f"did you mean {beside!r}?" if os.path.isfile(beside) else "pass the path of a CSV, TSV or text file."
+        raise fault(file, None, f"cannot read it ({getattr(error, 'strerror', error)}); {fix}") from None
+    if max(size, len(data)) > _MAX_BYTES:
+        raise fault(file, None, f"it is over {_MAX_BYTES >> 30} GiB; keep only the names and the labels.")
+    try:
+        text = decode(bytes(data), "surrogateescape")  # a file's name need not be UTF-8
+    except NotText as error:
+        raise fault(file, error.line, str(error)) from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise fault(file, line, "a zero byte is not text; delete it, or if this is a workbook, save the table as CSV.")
+    if _JSON.match(text):
+        raise fault(file, 1, "this is JSON, not a table; load it, and pass a mapping from name to label as labels=.")
+    return text
+
+
+def rows_of(file: str, text: str, separator: str, *, strict: bool = True) -> Iterator[Cells]:
+    """Empty rows and Markdown's fences are left out."""
+    lines = io.StringIO(text)
+    for line, cells in enumerate(map(_words, lines), 1) if separator == " " else _cells(file, lines, separator, strict):
+        cells = [_bare(cell) for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells and not cells[0].startswith("```"):
+            yield line, cells
+
+
+def _cells(file: str, lines: Iterator[str], separator: str, strict: bool) -> Iterator[Cells]:
+    reader, line = csv.reader(map(_trimmed, lines), delimiter=separator, skipinitialspace=True, strict=strict), 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if strict:
+            raise fault(file, line, f"a quote is misplaced or not closed ({error}); correct it.") from None
+
+
+def _trimmed(line: str) -> str:
+    return line.rstrip() + "\n"
+
+
+def _words(line: str) -> list[str]:
+    words = _WORD.findall(line)
+    if len(words) > 2 and (name := _NAME_WITH_SPACES.match(line)):
+        return [name[0], *_WORD.findall(line, name.end())]
+    return words
+
+
+def _bare(cell: str) -> str:
+    cell = cell.strip().strip("\ufeff\u200b")  # files that were joined keep their byte order marks
+    return cell[1:-1] if len(cell) > 1 and cell[0] + cell[-1] in _QUOTES else cell
 
 
 class Row(NamedTuple):

@@ -1,0 +1,159 @@
+"""`ImageFolder`, and the reader that serves both it and torchvision's class of that name."""
+
+import contextlib
+import logging
+import os
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from feedline.errors import ConfigError, SampleError, warn
+from feedline.image.decoding import open_rgb
+from feedline.image.seek_cache import SeekStore
+from feedline.image.translate.recognize import Transform, check_callable
+from feedline.sources.folder.labels import Labels, class_map, label_by_folder, label_by_name
+from feedline.sources.folder.listing import Listing
+from feedline.sources.folder.listing_cache import scan_with_cache
+from feedline.sources.images import EncodedImageReader
+from feedline.sources.protocol import Reader, Run, Source
+from feedline.util.threads import cached_property
+
+_log = logging.getLogger("feedline")
+
+_FILES_LOOKED_AT = 9
+
+
+class ImageFolder(Source):
+    """The images under `root/<class>/`, as (image, label), with the order and labels of torchvision's `ImageFolder`.
+
+    `classes` fixes the labels, so that splits share them: a list of folder names, or a mapping from name to label.
+    `labels` replaces the class folders: a CSV, TSV or text file of names and labels, or a mapping between them.
+    `exif` turns each image upright by its EXIF orientation.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        transform: Transform | None = None,
+        target_transform: Transform | None = None,
+        *,
+        classes: Sequence[str] | Mapping[str, int] | None = None,
+        labels: Labels | None = None,
+        exif: bool = False,
+    ) -> None:
+        check_callable(transform=transform, target_transform=target_transform)
+        if not isinstance(root, str | bytes | os.PathLike):
+            raise ConfigError(f"root={root!r:.80} is not a path; pass the folder that holds the images.")
+        if exif not in (True, False):
+            raise ConfigError(f"exif={exif!r:.80} is neither True nor False; pass one of them.")
+        self.root = os.path.expanduser(os.fsdecode(root))
+        self.transform = transform
+        self.target_transform = target_transform
+        self.exif = bool(exif)
+        if not isinstance(labels, str | os.PathLike | Mapping | None):
+            raise ConfigError(f"labels={labels!r:.80} names no files; pass a path, or a mapping from name to label.")
+        given = None if classes is None else class_map(classes)
+        tree, kept = scan_with_cache(self.root)
+        self._listing, self.class_to_idx, self._skipped, warnings = (
+            label_by_folder(self.root, tree, given) if labels is None else label_by_name(self.root, tree, labels, given)
+        )
+        self.classes = sorted(self.class_to_idx, key=self.class_to_idx.__getitem__)
+        self._notes = [f"Listing: {tree.listed:,} of {len(tree.directories):,} folders listed anew; {kept}."]
+        if self._skipped:
+            self._notes.append(f"Skipped: {self._skipped.describe()}.")
+        _log.info("%r: %s", self.root, " ".join(self._notes))
+        if warnings:
+            warn(f"In {self.root!r}: {' '.join(warnings)}")
+
+    @property
+    def samples(self) -> Sequence[tuple[str, int]]:
+        """(path, label) of every image, made on demand. Assign a list to read those instead."""
+        return self._listing
+
+    @samples.setter
+    def samples(self, samples: Sequence[tuple[str, int]]) -> None:
+        self._listing = Listing.of_samples(self.root, samples)
+        vars(self).pop("targets", None)
+
+    imgs = samples
+
+    @cached_property
+    def targets(self) -> list[int]:
+        labels: list[int] = self._listing.labels.tolist()
+        return labels
+
+    def __len__(self) -> int:
+        return len(self._listing)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        path, label = self._listing[index]
+        try:
+            image = open_rgb(path, self.exif)
+        except Exception as error:
+            raise unreadable(path, error) from error
+        return (
+            image if self.transform is None else self.transform(image),
+            label if self.target_transform is None else self.target_transform(label),
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.root!r}, {len(self)} images, {len(self.classes)} classes)"
+
+    def _reader(self, dtype: torch.dtype | None) -> Reader:
+        return _FolderReader(self, self._listing, dtype)
+
+
+class ImageFileReader(EncodedImageReader):
+    def __init__(self, dataset: Any, listing: Listing, dtype: torch.dtype | None) -> None:
+        super().__init__(dataset, 3, dtype)
+        self.listing = listing
+        self.exif = isinstance(dataset, Source) and bool(getattr(dataset, "exif", False))
+        self.store = seek_store_of(listing)
+
+    def sample(self, index: int, key: int) -> Any:
+        path, label = self.listing[index]
+        return self._finish(self._image(index, key, path), label)
+
+    def _fill(self, run: Run) -> None:
+        run.columns[1][run.rows] = self.listing.labels[run.indices]
+        self._fill_images(run, lambda indices: (self.listing.paths, indices))
+
+    def name(self, index: int) -> str:
+        return f"{super().name(index)} ({self.file(index)})"
+
+    def fingerprint(self) -> str:
+        return self.listing.fingerprint
+
+    def signature(self) -> Any:
+        return super().signature(), id(self.listing), id(self.store), self.exif
+
+    def file(self, index: int) -> str:
+        return self.listing.paths[index]
+
+    file_name = file
+
+    def _usual_bytes_unless_jpeg(self) -> int | None:
+        paths = [self.file(len(self.listing) * part // _FILES_LOOKED_AT) for part in range(_FILES_LOOKED_AT)]
+        others = [path for path in paths if not path.lower().endswith((".jpg", ".jpeg"))]
+        with contextlib.suppress(OSError):  # it is reported when its turn comes
+            if 2 * len(others) > len(paths):
+                return statistics.median_low(map(os.path.getsize, others))
+        return None
+
+    def _contents(self) -> Any:
+        return self.listing.paths.prefix, self.listing.fingerprint
+
+
+class _FolderReader(ImageFileReader):
+    def explain(self) -> list[str]:
+        return [*super().explain(), *self.dataset._notes]
+
+
+def seek_store_of(listing: Listing) -> SeekStore:
+    return SeekStore.of(os.path.realpath(os.fsdecode(listing.paths.prefix)))
+
+
+def unreadable(path: str, cause: Exception) -> SampleError:
+    return SampleError(f"Cannot load {path}: {cause}")

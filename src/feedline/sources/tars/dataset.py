@@ -1,0 +1,241 @@
+"""`Tars`, and its readers."""
+
+import contextlib
+import functools
+import itertools
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.errors import ConfigError, SampleError, warn
+from feedline.image.decoding import Files, InMemory, open_rgb
+from feedline.image.rendering import blaming
+from feedline.image.seek_cache import SeekStore
+from feedline.image.translate.recognize import Transform, check_callable
+from feedline.sampling.permutation import Indices
+from feedline.sources.images import EncodedImageReader
+from feedline.sources.protocol import Field, Layout, RangeFinder, Reader, Run, Source
+from feedline.sources.tars.fields import Choice, Fields
+from feedline.sources.tars.format import NO_VALUE, PAGE_SAMPLES, kind_of, values_in
+from feedline.sources.tars.index import Index, OwnIndex
+from feedline.sources.tars.published import PublishedIndex
+from feedline.sources.tars.samples import Samples, Span, value_of
+from feedline.storage import ByteRanges, Storage, StoredObject
+from feedline.util.threads import cached_property
+
+_Path = str | os.PathLike[str]
+
+_PAGES_AT_ONCE = 1024
+
+
+class Tars(Source):
+    """The samples of plain tar shards: neighbouring members whose names agree up to the first dot.
+
+    `pattern` is a path or URL, a glob, a brace range, or a list of these. `fields` names members by extension, as a
+    tuple or a dict; by default, images with a `.cls` give (image, label), and other shards a dict of their members.
+    `transform` gets the first image. `index` is where `feedline index --publish` has put the shards' index.
+    """
+
+    def __init__(
+        self,
+        pattern: _Path | Iterable[_Path],
+        transform: Transform | None = None,
+        *,
+        fields: str | Sequence[str] | Mapping[str, str] | None = None,
+        index: _Path | None = None,
+        cache_bytes: float = 0,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        check_callable(transform=transform)
+        self.transform = transform
+        chosen = None if fields is None else Fields.chosen(fields)
+        storage = Storage(storage_options, cache_bytes)
+        shards = storage.expand(pattern)
+        self._samples = Samples(OwnIndex(storage, shards) if index is None else PublishedIndex(storage, shards, index))
+        summaries = self._samples.index.summaries
+        if linked := [(shard.url, each.links) for shard, each in zip(shards, summaries, strict=True) if each.links]:
+            warn(
+                f"Skipped {sum(count for _, count in linked):,} member(s) that are links, as webdataset does, first in "
+                f"{linked[0][0]}; to keep them, write the shards with tar --dereference --hard-dereference."
+            )
+        if not self._samples:
+            raise ConfigError(
+                f"There are no samples in {len(shards):,} shard(s), starting with {shards[0].url}; members must be "
+                "files named <key>.<extension>."
+            )
+        self._first = next(summary for summary in summaries if summary.samples)
+        self._fields = chosen or Fields.usual_for(self._first)
+
+    @cached_property
+    def targets(self) -> Indices:
+        """Each sample's first whole-number field, else its `.cls`. Made on first use, from the index alone."""
+        label = next((choice for choice in self._fields.choices if choice.is_number), None)
+        if label is None and "cls" not in self._first.extensions:
+            raise AttributeError("These shards have no targets, since their samples have no .cls member.")
+        label, index = label or Choice.of("cls"), self._samples.index
+        targets, start = np.empty(len(self), np.int64), 0
+        pages = index.all_pages()
+        while some := list(itertools.islice(pages, _PAGES_AT_ONCE)):
+            index.prepare(some)
+            for shard, number in some:
+                stop = start + min(PAGE_SAMPLES, index.summaries[shard].samples - number * PAGE_SAMPLES)
+                values = values_in(index.page(shard, number), label.codes[0])
+                is_whole = len(values) == stop - start and NO_VALUE not in values
+                targets[start:stop] = values if is_whole else [self._label(each, label) for each in range(start, stop)]
+                start = stop
+        return targets
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> Any:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"There is no sample {index} among {len(self):,}.")
+        fields = self._fields
+        place = self._samples.place(operator.index(index) % len(self), fields.choices)
+        values = []
+        for field, parts in enumerate(zip(fields.choices, place.members, self._samples.read(place), strict=True)):
+            if field == fields.image:
+                with blaming(parts[2]):
+                    values.append(open_rgb(parts[2]))
+            else:
+                values.append(value_of(*parts))
+        if self.transform is not None:
+            values[fields.transformed] = self.transform(values[fields.transformed])
+        return fields.pack(values)
+
+    def __repr__(self) -> str:
+        shards = self._samples.shards
+        return f"{type(self).__name__}({len(self):,} samples in {len(shards):,} shard(s) from {shards[0].url!r})"
+
+    def _label(self, sample: int, choice: Choice) -> int:
+        return self._samples.number(self._samples.place(sample, [choice]), 0, choice)
+
+    def _reader(self, dtype: torch.dtype | None) -> Reader:
+        return TarReader(self) if self._fields.image is None else TarImageReader(self, dtype)
+
+    def _sample_bytes(self) -> int:
+        return sum(summary.end for summary in self._samples.index.summaries) // len(self)
+
+
+def index_of(tars: Tars) -> Index:
+    return tars._samples.index
+
+
+def has_image(tars: Tars) -> bool:
+    """Tell whether one of the chosen fields is an image."""
+    return tars._fields.image is not None
+
+
+class TarReader(Reader):
+    """Reads through the dataset's `__getitem__`, and says where the samples lie."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset)
+        self._samples: Samples = dataset._samples
+        self._fields: Fields = dataset._fields
+
+    def range_finder(self) -> RangeFinder | None:
+        return self._ranges if self._samples.is_remote else None
+
+    def _ranges(self, indices: Indices) -> list[ByteRanges]:
+        samples, image = self._samples, self._fields.image
+        samples.prepare(indices.tolist())
+        numbers: dict[StoredObject, int] = {}
+        found = []
+        for row, index in enumerate(indices.tolist()):
+            with contextlib.suppress(SampleError):  # raised when its turn comes
+                place = samples.place(index, self._fields.choices)
+                wanted = [(samples.shards[place.shard], place.start, place.stop)]
+                if image is not None and (points := samples.points_file(place.shard, member := place.members[image])):
+                    wanted.append((points, member.value, member.value + member.point_bytes))
+                for source, start, stop in wanted:
+                    if source.is_remote:
+                        found.append((row, numbers.setdefault(source, len(numbers)), start, stop))
+        return [ByteRanges(samples.index.storage, list(numbers), *np.array(found, np.int64).reshape(-1, 4).T)]
+
+    def name(self, index: int) -> str:
+        return f"sample {index} ({self._samples.describe(index)})"
+
+    def fingerprint(self) -> str:
+        return self._samples.fingerprint
+
+    def explain(self) -> list[str]:
+        return [self._about_shards(), "Not native: the samples have no image, so they are decoded by Python code."]
+
+    def _about_shards(self) -> str:
+        return f"Shards: {len(self._samples.shards):,}; their index is {self._samples.index.describe()}."
+
+
+class TarImageReader(EncodedImageReader, TarReader):
+    """An image followed by whole numbers goes straight into the batch. Beside anything else, it is rendered alone."""
+
+    def __init__(self, dataset: Any, dtype: torch.dtype | None) -> None:
+        super().__init__(dataset, 3, dtype)
+        fields = self._fields
+        assert fields.image is not None
+        self._image_field = fields.image
+        self.store = SeekStore.of(self._samples.namespace)
+        rest = fields.choices[1:]
+        self._is_flat = fields.names is None and fields.image == 0 and all(choice.is_number for choice in rest)
+        if self.layout is not None:
+            columns = (self.layout.fields[0], *(Field((), torch.int64) for _ in rest))
+            self.layout = Layout(columns, fields.bare) if self._is_flat else None
+
+    def sample(self, index: int, key: int) -> Any:
+        place = self._samples.place(index, self._fields.choices)
+        values = []
+        for field, parts in enumerate(zip(self._fields.choices, place.members, self._samples.read(place), strict=True)):
+            if field == self._image_field:
+                image = self._image(index, key, self._samples.with_points(place, field, parts[2]))
+                values.append(self._finish(image, 0)[0])
+            else:
+                values.append(value_of(*parts))
+        return self._fields.pack(values)
+
+    def _fill(self, run: Run) -> None:
+        samples, current, choices, indices = self._samples, run.current, self._fields.choices, run.indices.tolist()
+        places: dict[int, Span] = {}
+        for index in indices:
+            current.name = functools.partial(self.name, index)
+            places[index] = samples.place(index, choices)
+        for field in range(1, len(choices)):
+            run.columns[field][run.rows] = [samples.number(places[index], field, choices[field]) for index in indices]
+
+        def read(wanted: Indices) -> tuple[Files, Indices]:
+            files = []
+            for index in wanted.tolist():
+                current.name = functools.partial(self.name, index)
+                files.append(self._image_at(places[index]))
+            return files, np.arange(len(files), dtype=np.int64)
+
+        self._fill_images(run, read)
+
+    def signature(self) -> Any:
+        return super().signature(), id(self._samples), id(self._fields), id(self.store)
+
+    def explain(self) -> list[str]:
+        lines = [self._about_shards(), *super().explain()]
+        if not self._is_flat:
+            lines.append("Not native: collating, since the fields are not a tuple of an image and then whole numbers.")
+        return lines
+
+    def _image_at(self, place: Span) -> InMemory:
+        return self._samples.with_points(place, self._image_field, self._samples.read(place)[self._image_field])
+
+    def file(self, index: int) -> InMemory:
+        return self._image_at(self._samples.place(index, self._fields.choices))
+
+    def file_name(self, index: int) -> object:
+        return f"sample {self._samples.describe(index)}"
+
+    def _usual_bytes_unless_jpeg(self) -> int | None:
+        has_jpeg = any(kind_of(each) in ("jpg", "jpeg") for each in self.dataset._first.first_extensions)
+        return None if has_jpeg else self.dataset._sample_bytes()
+
+    def _contents(self) -> Any:
+        return self._samples.fingerprint, self._fields.choices[self._image_field]
