@@ -305,6 +305,37 @@ def test_only_abandoned_files_of_its_own_are_deleted(cache, paths, monkeypatch):
     assert all(path.exists() for path in [under_way, *foreign])
 
 
+def test_a_killed_writers_draft_takes_room_until_it_is_abandoned(cache, paths, monkeypatch):
+    code = """
+        from feedline.image.seek_cache import SeekStore
+
+        os.replace = lambda *paths: os._exit(0)
+        store = SeekStore.of("killed")
+        for path in sys.argv[1:]:
+            Renderer((), store=store).file(path, 0)
+        store.flush()
+    """
+    output_of(start_python(code, *paths))
+    (draft,) = cache.glob("seek-v1/*/*")
+    monkeypatch.setenv("FEEDLINE_CACHE_BYTES", str(total_size([draft])))
+    epoch(new_run(), paths)
+    assert (draft.exists(), packs(cache)) == (True, [])
+    os.utime(draft, (LAST_WEEK, LAST_WEEK))
+    epoch(new_run(), paths)
+    assert (draft.exists(), epoch(new_run(), paths)) == (False, 0)
+
+
+def test_a_pack_is_discarded_if_another_process_took_its_room(cache, paths, monkeypatch):
+    epoch(new_run("first"), paths)
+    published, store = packs(cache), new_run("second")
+    monkeypatch.setenv("FEEDLINE_CACHE_BYTES", str(total_size(published)))
+    monkeypatch.setattr(seek_cache._PackFolder, "_make_room", lambda self, wanted, limit: wanted)
+    os.mkdir(store._folder.path)
+    epoch(store, paths)
+    assert [path for path in cache.rglob("*") if path.is_file()] == published
+    assert "FEEDLINE_CACHE_BYTES" in store.obstacle
+
+
 def test_what_another_rank_published_is_not_written_again(cache, paths):
     slow = new_run()
     for path in paths:

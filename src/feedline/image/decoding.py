@@ -1,4 +1,8 @@
-"""Opens image files."""
+"""Opens image files through Pillow: by their content, in well-known formats only, and within limits.
+
+This is the only file that leans on Pillow's internals: its registry of plugins (`Image.OPEN`) and an image's pixel
+storage (`Image.im`). tests/image/test_library_internals.py fails when they change.
+"""
 
 import contextlib
 import importlib
@@ -12,25 +16,27 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.ExifTags import Base as Tag
 
 from feedline.util.timing import DECODE, spent_on
 
 MOST_FILE_BYTES = 1 << 30
 _NO_PIXEL_LIMIT = 2**63
-_TIFF_WIDTH, _TIFF_HEIGHT = 256, 257
+_VALUES_AT_ONCE = 1 << 20
+_WHITE_IS_ZERO, _UNSIGNED = 0, (1,)  # These are values of the TIFF tags PhotometricInterpretation and SampleFormat.
 
 # Pillow knows dozens more, among them EPS, for which it runs Ghostscript. HEIF and JXL need a plugin from the user.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000", "HEIF", "JXL")
 
-# Now, because a fork while another thread is importing would leave the child waiting for ever.
+# The plugins are imported now, because a fork while another thread imports one would leave the child waiting for ever.
 for _plugin in ("Jpeg", "Mpo", "Png", "WebP", "Bmp", "Tiff", "Gif", "Ppm", "Avif", "Jpeg2K"):
-    with contextlib.suppress(ImportError):  # an older Pillow has no AVIF
+    with contextlib.suppress(ImportError):  # An older Pillow has no AVIF plugin.
         importlib.import_module(f"PIL.{_plugin}ImagePlugin")
 
 
 @dataclass(slots=True)
 class InMemory:
-    """An image file that has been read already. `name` prints as what errors should call it."""
+    """Holds an image file that has been read already. Errors call it `str(name)`."""
 
     name: object
     data: bytes | memoryview
@@ -62,7 +68,7 @@ class Paths:
 Files = Paths | list[InMemory]
 
 
-Pixels = NDArray[np.uint8]  # (height, width, channels), with 1 or 3 channels
+Pixels = NDArray[np.uint8]  # The shape is (height, width, channels), with 1 or 3 channels.
 
 
 def to_pixels(image: Image.Image) -> Pixels:
@@ -74,51 +80,52 @@ def to_image(pixels: Pixels) -> Image.Image:
 
 
 def most_pixels() -> int:
-    """The size above which Pillow refuses an image. It warns from half of that, and Feedline does not."""
+    """Return the size above which Pillow refuses an image. Pillow warns from half of that, and Feedline does not."""
     setting = Image.MAX_IMAGE_PIXELS
     return _NO_PIXEL_LIMIT if setting is None else int(min(max(2 * setting, 0), _NO_PIXEL_LIMIT))
 
 
 @spent_on(DECODE)
 def open_image(file: File) -> Image.Image:
-    """The first frame, read in full, in the file's own mode."""
+    """Read the whole first frame, in the file's own mode."""
     with open_header(file) as image:
         if image.format == "TIFF" and 2 * image.width * image.height > most_pixels():
+            # Pillow would warn of a large TIFF as it allocates the pixels, so they are allocated here.
             tags = image.tag_v2  # type: ignore[attr-defined]
-            image.im = Image.new(image.mode, (tags[_TIFF_WIDTH], tags[_TIFF_HEIGHT])).im  # it warns as it allocates
+            image.im = Image.new(image.mode, (tags[Tag.ImageWidth], tags[Tag.ImageLength])).im
         image.load()
         return image
 
 
 @spent_on(DECODE)
 def open_rgb(file: File, exif: bool = False) -> Image.Image:
-    """Pillow's `convert("RGB")`, except that deep grey is scaled. With `exif`, the image is turned upright."""
+    """Do Pillow's `convert("RGB")`, but scale grey of more than 8 bits. With `exif`, turn the image upright."""
     image = open_image(file)
     if isinstance(image.info.get("transparency"), bytes):
-        del image.info["transparency"]  # Pillow would warn as it drops it
-    image = (to_eight_bits(image) if is_deep(image) else image).convert("RGB")
+        del image.info["transparency"]  # Pillow would warn as it drops the transparency.
+    image = (_to_eight_bits(image) if image.mode.startswith(("I", "F")) else image).convert("RGB")
     if exif:
         _turn_upright(image)
     return image
 
 
 def read_info(file: File, exif: bool = False) -> dict[Any, Any]:
-    """The `info` in the file's header. With `exif` it has no orientation, so that nobody turns the image again."""
-    bearer = Image.new("L", (1, 1))
+    """Read the header's `info`. With `exif` its orientation is removed, so that nobody turns the image again."""
+    placeholder = Image.new("L", (1, 1))
     with open_header(file) as image:
-        bearer.info = image.info
+        placeholder.info = image.info
         if image.mode != "RGB":
-            bearer.info.pop("transparency", None)  # which names a colour in the file's own mode
+            placeholder.info.pop("transparency", None)  # It names a colour in the file's own mode.
     if exif:
-        _turn_upright(bearer)
-    return bearer.info
+        _turn_upright(placeholder)
+    return placeholder.info
 
 
 @contextlib.contextmanager
 def open_header(file: File) -> Iterator[Image.Image]:
-    """The image with its format, size, mode and `info`. No pixel has been read yet."""
+    """Give the image with its format, size, mode and `info`, before any pixel is read."""
     with open(file, "rb") if isinstance(file, str) else io.BytesIO(file.data) as opened:
-        image = _identified(opened if opened.seekable() else io.BytesIO(opened.read(MOST_FILE_BYTES + 1)))
+        image = _identify(opened if opened.seekable() else io.BytesIO(opened.read(MOST_FILE_BYTES + 1)))
         if image.width * image.height > most_pixels():
             raise Image.DecompressionBombError(
                 f"it has {image.width:,}x{image.height:,} pixels, and the limit is {most_pixels():,}; if it is no "
@@ -127,8 +134,8 @@ def open_header(file: File) -> Iterator[Image.Image]:
         yield image
 
 
-def _identified(opened: IO[bytes]) -> Image.Image:
-    """`Image.open` would warn of a large photo, and no warning can be silenced for just one thread."""
+def _identify(opened: IO[bytes]) -> Image.Image:
+    """Replace `Image.open`, which warns of a large photo. A warning cannot be silenced for just one thread."""
     size = opened.seek(0, os.SEEK_END)
     opened.seek(0)
     beginning = opened.read(16)
@@ -139,11 +146,12 @@ def _identified(opened: IO[bytes]) -> Image.Image:
         factory, accepts = Image.OPEN.get(name, (None, None))
         try:
             verdict = accepts and accepts(beginning)
-            if isinstance(verdict, str):  # Pillow was built without this format
+            if isinstance(verdict, str):  # Pillow was built without this format.
                 reason = verdict
             elif factory and verdict:
                 opened.seek(0)
-                return factory(opened, "")  # given a name it would map the file, and crash if that then shrank
+                # Given a name, Pillow would map the file into memory, and crash if the file then shrank.
+                return factory(opened, "")
         except (SyntaxError, IndexError, TypeError, struct.error) as error:
             reason = f"it begins like a {name}, but its header is truncated, damaged or unsupported ({error})"
     raise UnidentifiedImageError(f"cannot identify image file: {reason}")
@@ -155,27 +163,21 @@ def _turn_upright(image: Image.Image) -> None:
         ImageOps.exif_transpose(image, in_place=True)
 
 
-_BITS_PER_SAMPLE, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # TIFF's tags
-_WHITE_IS_ZERO, _UNSIGNED = 0, (1,)
-_VALUES_AT_ONCE = 1 << 20
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale a grey image of more than 8 bits to mode L, where Pillow's `convert` would clip it to white.
 
-
-def is_deep(image: Image.Image) -> bool:
-    return image.mode.startswith(("I", "F"))
-
-
-def to_eight_bits(image: Image.Image) -> Image.Image:
-    """The usual range of the values, widened to hold those outside it, becomes 0 to 255. The result is in mode L."""
+    The usual range of the values becomes 0 to 255. That range is first widened to hold any values outside it.
+    """
     tags = getattr(image, "tag_v2", {})
     values = np.asarray(image)
-    bits, unsigned = tags.get(_BITS_PER_SAMPLE, (16,))[0], tags.get(_SAMPLE_FORMAT, _UNSIGNED) == _UNSIGNED
+    bits, unsigned = tags.get(Tag.BitsPerSample, (16,))[0], tags.get(Tag.SampleFormat, _UNSIGNED) == _UNSIGNED
     if values.dtype.kind == "f":
         grey = _scaled(values, 1)
     elif unsigned and bits <= 16:
-        grey = (values >> (bits - 8)).astype(np.uint8)  # the high byte, which is what Pillow keeps of 16-bit colour
+        grey = (values >> (bits - 8)).astype(np.uint8)  # Pillow keeps the high byte of 16-bit colour too.
     else:
         grey = _scaled(values.view(np.uint32) if unsigned else values, 2**15 - 1 if bits == 16 else 2**16 - 1)
-    result = Image.fromarray(255 - grey if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else grey)
+    result = Image.fromarray(255 - grey if tags.get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO else grey)
     result.info = {name: value for name, value in image.info.items() if name != "transparency"}
     return result
 
@@ -186,7 +188,7 @@ def _scaled(values: NDArray[Any], white: int) -> NDArray[np.uint8]:
     flat, grey = values.reshape(-1), np.empty(values.size, np.uint8)
     for start in range(0, len(flat), _VALUES_AT_ONCE):
         part = slice(start, start + _VALUES_AT_ONCE)
-        with np.errstate(invalid="ignore"):  # a signalling NaN
+        with np.errstate(invalid="ignore"):  # A signalling NaN would warn.
             shares = (flat[part].astype(np.float64) - low) / (high - low)
         grey[part] = np.rint(255 * np.nan_to_num(shares, nan=0, posinf=1, neginf=0))
     return grey.reshape(values.shape)

@@ -1,4 +1,4 @@
-"""Whether the native extension is there, and wanted."""
+"""Tells whether the native extension is installed and turned on."""
 
 import functools
 import importlib
@@ -6,7 +6,7 @@ import os
 
 
 def native_missing() -> str | None:
-    """None when the extension is in use, else the reason why it is not."""
+    """Return the reason why the extension is not in use, or None if it is."""
     if os.environ.get("FEEDLINE_NATIVE") == "0":
         return "FEEDLINE_NATIVE=0 turns it off"
     return _import_failure()

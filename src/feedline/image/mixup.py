@@ -1,7 +1,7 @@
 """Mixup and CutMix, with timm's arguments and Feedline's keys."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal, NamedTuple
@@ -11,10 +11,12 @@ import torch
 from numpy.typing import NDArray
 
 from feedline.errors import ConfigError, whole_number
+from feedline.image.augment.operations import draw_normal
 from feedline.sampling.keys import Draws, derive, word
 from feedline.sampling.plan import Step
 
 _MODES = ("batch", "pair", "elem")
+_CHUNK_BYTES = 1 << 19  # Rows are mixed in chunks, so that the intermediate results stay in the CPU's cache.
 
 
 class Mixup:
@@ -48,16 +50,16 @@ class Mixup:
         self.num_classes = num_classes
         self.multi_label = multi_label
         self.mixup_enabled = True
-        self.__feedline_keyed__(0)
+        self.__feedline_keyed__(0)  # This checks the settings.
 
     def __call__(self, images: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Mix a copy of one batch outside a loader, drawing from torch's generator."""
         key = int(torch.randint(2**62, (), device="cpu"))
-        return self.__feedline_keyed__(0).mix(
-            images.clone(), labels, key, [word(key, row) for row in range(len(images))]
-        )
+        keys = [word(key, row) for row in range(len(images))]
+        return self.__feedline_keyed__(0).mix(images.clone(), labels, key, keys)
 
     def __feedline_keyed__(self, seed: int) -> "Mixer":
+        """Return what a loader runs in place of this object: the same work, drawn from the seed and the step."""
         if self.mode not in _MODES:
             raise ConfigError(f"mode={self.mode!r} is not a Mixup mode; use one of {', '.join(_MODES)}.")
         mixer = Mixer(
@@ -81,13 +83,15 @@ class Mixup:
 
 
 class Blend(NamedTuple):
-    share: float  # of the sample's own label, and without a box of its own pixels
-    box: tuple[slice, slice] | None = None  # the rows and columns that come from the partner
+    """Says how one sample is mixed with its partner."""
+
+    share: float  # This is the weight of the sample's own label, and also of its own pixels if there is no box.
+    box: tuple[slice, slice] | None = None  # CutMix takes these rows and columns from the partner.
 
 
 @dataclass(frozen=True)
 class Mixer:
-    """A `Mixup`'s settings at the start of an iteration. A released seed keeps these draws."""
+    """Mixes batches with a `Mixup`'s settings as they were when an iteration began. A released seed keeps its draws."""
 
     seed: int
     mixup_alpha: float
@@ -113,17 +117,32 @@ class Mixer:
     def mix(
         self, images: torch.Tensor, labels: torch.Tensor, batch_key: int, keys: Sequence[int]
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Mix `images` in place. Partners are half a batch apart, and an odd last row takes from the first."""
         if self.cutmix_alpha and images.ndim < 3:
             raise ConfigError(f"CutMix needs images and the batch has shape {tuple(images.shape)}; use cutmix_alpha=0.")
-        size, half = images.shape[-2:], len(keys) // 2
+        blends = self._draw_all(batch_key, keys, images.shape[-2:])
+        count, half = len(images), len(images) // 2
+        targets = _dense_targets(labels, count, self.classes, self.smoothing, self.multi_label)
+        if count > 1 and any(blend != Blend(1.0) for blend in blends):
+            exact = images if images.is_floating_point() else images.float()
+            # NumPy does the work where it can, because unlike torch it starts no threads of its own.
+            fits_numpy = exact.is_cpu and exact.dtype in (torch.float32, torch.float64) and not exact.requires_grad
+            _mix_rows(exact.numpy() if fits_numpy else exact, blends)
+            if exact is not images:
+                images.copy_(exact.round_())
+            partners = [*range(half, 2 * half), *range(half), *[0] * (count % 2)]
+            shares = np.array([[blend.share] for blend in blends], np.float32)
+            targets = targets * shares + targets[partners] * (1 - shares)
+        return images, torch.from_numpy(targets).to(images.device)
+
+    def _draw_all(self, batch_key: int, keys: Sequence[int], size: Sequence[int]) -> list[Blend]:
         if self.mode == "batch":
-            mixes = [self._draw(batch_key, size)] * len(keys)
-        else:
-            if self.mode == "pair":
-                keys = [*keys[:half], *keys[:half], *keys[2 * half :]]
-            drawn = {key: self._draw(derive(key, "mixup"), size) for key in dict.fromkeys(keys)}
-            mixes = [drawn[key] for key in keys]
-        return mix_batch(images, labels, mixes, self.classes, self.smoothing, self.multi_label)
+            return [self._draw(batch_key, size)] * len(keys)
+        if self.mode == "pair":
+            half = len(keys) // 2
+            keys = [*keys[:half], *keys[:half], *keys[2 * half :]]
+        drawn = {key: self._draw(derive(key, "mixup"), size) for key in dict.fromkeys(keys)}
+        return [drawn[key] for key in keys]
 
     def _draw(self, key: int, size: Sequence[int]) -> Blend:
         draws = Draws(key, 0)
@@ -148,85 +167,26 @@ class Mixer:
         return slice(max(centre - length // 2, 0), min(centre + (length + 1) // 2, side))
 
 
-def _symmetric_beta(alpha: float, draws: Draws) -> float:
-    """x / (x + y) for two gamma draws, taken through logarithms, since both underflow for a small alpha."""
-    return 0.5 + 0.5 * math.tanh((_log_gamma_draw(alpha, draws) - _log_gamma_draw(alpha, draws)) / 2)
-
-
-def _log_gamma_draw(shape: float, draws: Draws) -> float:
-    """Marsaglia and Tsang's method for shape + 1, brought down to `shape` by a power of a uniform draw."""
-    scale = shape + 2 / 3
-    while True:
-        normal = math.sqrt(-2 * math.log(1 - draws.uniform())) * math.cos(2 * math.pi * draws.uniform())
-        cube = (1 + normal / math.sqrt(9 * scale)) ** 3
-        if cube > 0 and math.log(1 - draws.uniform()) < normal**2 / 2 + scale * (1 - cube + math.log(cube)):
-            return math.log(scale * cube) + math.log(1 - draws.uniform()) / shape
-
-
-def _number(name: str, value: Any, most: float) -> float:
-    if not isinstance(value, Real) or not 0 <= float(value) <= most or math.isinf(value):
-        limit = "or more" if most == math.inf else f"to {most}"
-        raise ConfigError(f"{name}={value!r} is out of range; use a number from 0 {limit}.")
-    return float(value)
-
-
-def _sides(minmax: Any) -> tuple[float, float]:
-    if not isinstance(minmax, Sequence) or len(minmax) != 2:
-        raise ConfigError(f"cutmix_minmax={minmax!r} is not a pair; use two fractions of a side, such as (0.2, 0.8).")
-    longest = _number("cutmix_minmax[1]", minmax[1], 1)
-    return _number("cutmix_minmax[0]", minmax[0], longest), longest
-
-
-_CHUNK_BYTES = 1 << 19  # so that the intermediate results stay in the processor's cache
-
-
-def mix_batch(
-    images: torch.Tensor,
-    labels: torch.Tensor,
-    mixes: Sequence[Blend],
-    classes: int,
-    smoothing: float,
-    multi_label: bool,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Mix `images` in place. Partners are half a batch apart; an odd last row takes from the first."""
-    count, half = len(images), len(images) // 2
-    targets = _dense_targets(labels, count, classes, smoothing, multi_label)
-    if count > 1 and any(mix != Blend(1.0) for mix in mixes):
-        exact = images if images.is_floating_point() else images.float()
-        fits_numpy = exact.is_cpu and exact.dtype in (torch.float32, torch.float64) and not exact.requires_grad
-        _mix_rows(exact.numpy() if fits_numpy else exact, mixes)
-        if exact is not images:
-            images.copy_(exact.round_())
-        partners = [*range(half, 2 * half), *range(half), *[0] * (count % 2)]
-        shares = np.array([[mix.share] for mix in mixes], np.float32)
-        targets = targets * shares + targets[partners] * (1 - shares)
-    return images, torch.from_numpy(targets).to(images.device)
-
-
-def _mix_rows(images: Any, mixes: Sequence[Blend]) -> None:
+def _mix_rows(images: Any, blends: Sequence[Blend]) -> None:
     half = len(images) // 2
     if len(images) % 2:
-        _take(images[-1], images[0], mixes[-1])
-    for start, stop in _chunks(mixes, max(1, _CHUNK_BYTES // max(1, images[0].nbytes))):
+        _take(images[-1], images[0], blends[-1])
+    are_alike = all(blend == blends[0] for blend in blends)
+    length = max(1, _CHUNK_BYTES // max(1, images[0].nbytes)) if are_alike else 1
+    for start in range(0, half, length):
+        stop = min(start + length, half)
         first, second = images[start:stop], images[half + start : half + stop]
         original = first.copy(order="K") if isinstance(first, np.ndarray) else first.clone()
-        _take(first, second, mixes[start])
-        _take(second, original, mixes[half + start])
+        _take(first, second, blends[start])
+        _take(second, original, blends[half + start])
 
 
-def _chunks(mixes: Sequence[Blend], longest: int) -> Iterator[tuple[int, int]]:
-    """Ranges of the first half's rows that are all mixed alike."""
-    half = len(mixes) // 2
-    length = longest if all(mix == mixes[0] for mix in mixes) else 1
-    return ((start, min(start + length, half)) for start in range(0, half, length))
-
-
-def _take(own: Any, partner: Any, mix: Blend) -> None:
-    if mix.box is not None:
-        own[(..., *mix.box)] = partner[(..., *mix.box)]
-    elif mix.share != 1:
-        own *= mix.share
-        own += partner * (1 - mix.share)
+def _take(own: Any, partner: Any, blend: Blend) -> None:
+    if blend.box is not None:
+        own[(..., *blend.box)] = partner[(..., *blend.box)]
+    elif blend.share != 1:
+        own *= blend.share
+        own += partner * (1 - blend.share)
 
 
 def _dense_targets(
@@ -249,3 +209,32 @@ def _dense_targets(
     targets = np.full((count, classes), smoothing / classes, np.float32)
     targets[np.arange(count), numbers.astype(np.int64)] = 1 - smoothing + smoothing / classes
     return targets
+
+
+def _symmetric_beta(alpha: float, draws: Draws) -> float:
+    """Draw x / (x + y) for two gamma draws. It goes through logarithms, since both underflow for a small alpha."""
+    return 0.5 + 0.5 * math.tanh((_log_gamma_draw(alpha, draws) - _log_gamma_draw(alpha, draws)) / 2)
+
+
+def _log_gamma_draw(shape: float, draws: Draws) -> float:
+    """Draw by Marsaglia and Tsang's method for shape + 1, and bring that down to `shape` with a uniform draw."""
+    scale = shape + 2 / 3
+    while True:
+        normal = draw_normal(draws)
+        cube = (1 + normal / math.sqrt(9 * scale)) ** 3
+        if cube > 0 and math.log(1 - draws.uniform()) < normal**2 / 2 + scale * (1 - cube + math.log(cube)):
+            return math.log(scale * cube) + math.log(1 - draws.uniform()) / shape
+
+
+def _number(name: str, value: Any, most: float) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) <= most or math.isinf(value):
+        limit = "or more" if most == math.inf else f"to {most}"
+        raise ConfigError(f"{name}={value!r} is out of range; use a number from 0 {limit}.")
+    return float(value)
+
+
+def _sides(minmax: Any) -> tuple[float, float]:
+    if not isinstance(minmax, Sequence) or len(minmax) != 2:
+        raise ConfigError(f"cutmix_minmax={minmax!r} is not a pair; use two fractions of a side, such as (0.2, 0.8).")
+    longest = _number("cutmix_minmax[1]", minmax[1], 1)
+    return _number("cutmix_minmax[0]", minmax[0], longest), longest

@@ -1,4 +1,11 @@
-"""Recipes."""
+"""Describes the geometry of a transform as plain values, and resolves it into exact edits for one image.
+
+A step says what the user asked for, such as a random crop. An edit is what that comes to for an image of a given size
+and a given key. Each random step draws from its own `stream` of the key, so that no step disturbs another's draws.
+
+native/image/geometry.cpp repeats this arithmetic operation for operation, and native/python/recipe.cpp reads the steps
+by their class and field names. A released seed keeps its draws, so the arithmetic may not change in either language.
+"""
 
 import math
 from collections.abc import Iterator
@@ -8,8 +15,12 @@ from typing import Literal
 from feedline.sampling.keys import Draws
 
 Filter = Literal["bilinear", "bicubic"]
-DrawnFilter = Filter | Literal["random"]  # either of the two, as likely
+DrawnFilter = Filter | Literal["random"]  # "random" picks either filter with equal probability.
 PadMode = Literal["constant", "edge", "reflect", "symmetric"]
+Colour = tuple[int, int, int]  # A one-channel image takes the first value.
+Size = tuple[int, int] | None  # This is (height, width), or None if it differs from image to image.
+
+_CROP_ATTEMPTS = 10
 
 
 @dataclass(frozen=True)
@@ -21,7 +32,7 @@ class Resize:
 
 @dataclass(frozen=True)
 class ResizeKeepingAspect:
-    """The short side becomes `short`, unless the long one would pass `longest`. Zero leaves either one free."""
+    """The short side becomes `short`, unless the long one would pass `longest`. A zero sets no limit."""
 
     short: int
     longest: int
@@ -40,7 +51,7 @@ class ResizeToFit:
 
 @dataclass(frozen=True)
 class RandomResizeToFit:
-    """`ResizeToFit`, then perhaps scaled and perhaps stretched, in one resize."""
+    """Works like `ResizeToFit`, and may also scale and stretch the result, all in one resize."""
 
     height: int
     width: int
@@ -48,7 +59,7 @@ class RandomResizeToFit:
     filter: DrawnFilter
     scale_probability: float
     scale: tuple[float, float]
-    scales_area: bool  # `scale` is the share of the area that stays in view, and not a factor for the sides
+    scales_area: bool  # If true, `scale` is the share of the area that stays in view, not a factor for the sides.
     ratio_probability: float
     ratio: tuple[float, float]
     stream: int
@@ -60,7 +71,7 @@ class CenterCrop:
 
     height: int
     width: int
-    fill: tuple[int, int, int] = (0, 0, 0)
+    fill: Colour = (0, 0, 0)
     mode: PadMode = "constant"
 
 
@@ -70,7 +81,7 @@ class RandomCropOrPad:
 
     height: int
     width: int
-    fill: tuple[int, int, int]
+    fill: Colour
     mode: PadMode
     stream: int
 
@@ -79,9 +90,9 @@ class RandomCropOrPad:
 class RandomCrop:
     height: int
     width: int
-    padding: tuple[int, int, int, int]  # left, top, right, bottom; none negative
+    padding: tuple[int, int, int, int]  # The order is left, top, right, bottom, and none is negative.
     pad_if_needed: bool
-    fill: tuple[int, int, int]  # a one-channel image takes the first
+    fill: Colour
     mode: PadMode
     stream: int
 
@@ -104,11 +115,8 @@ class RandomFlip:
 
 
 AspectStep = ResizeKeepingAspect | ResizeToFit | RandomResizeToFit
-Step = Resize | AspectStep | CenterCrop | RandomCrop | RandomCropOrPad | RandomResizedCrop | RandomFlip
-Geometry = tuple[Step, ...]
-
-
-_CROP_ATTEMPTS = 10
+GeometryStep = Resize | AspectStep | CenterCrop | RandomCrop | RandomCropOrPad | RandomResizedCrop | RandomFlip
+Geometry = tuple[GeometryStep, ...]
 
 
 @dataclass(frozen=True)
@@ -126,7 +134,7 @@ class Pad:
     right: int
     bottom: int
     mode: PadMode = "constant"
-    fill: tuple[int, int, int] = (0, 0, 0)
+    fill: Colour = (0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -138,7 +146,7 @@ Edit = Crop | Pad | Mirror | Resize
 
 
 def resolve(geometry: Geometry, width: int, height: int, key: int) -> tuple[list[Edit], int, int]:
-    """The edits for an image of this size, then the width and height that they leave."""
+    """Return the edits for an image of this size, and the width and height that they leave."""
     edits: list[Edit] = []
     for step in geometry:
         for edit in list(_edits(step, width, height, key)):
@@ -152,8 +160,8 @@ def resolve(geometry: Geometry, width: int, height: int, key: int) -> tuple[list
     return edits, width, height
 
 
-def fixed_size(geometry: Geometry, before: tuple[int, int] | None = None) -> tuple[int, int] | None:
-    """The (height, width) of every result, or None where it depends on the image. `before` is that of every image."""
+def fixed_size(geometry: Geometry, before: Size = None) -> Size:
+    """Return the size of every result, given the size of every image."""
     for step in reversed(geometry):
         if isinstance(step, AspectStep):
             return None
@@ -162,7 +170,7 @@ def fixed_size(geometry: Geometry, before: tuple[int, int] | None = None) -> tup
     return before
 
 
-def _edits(step: Step, width: int, height: int, key: int) -> Iterator[Edit]:
+def _edits(step: GeometryStep, width: int, height: int, key: int) -> Iterator[Edit]:
     match step:
         case Resize():
             yield step
@@ -236,7 +244,7 @@ def _center_crop(step: CenterCrop, width: int, height: int) -> Iterator[Edit]:
     across, down = max(step.width - width, 0), max(step.height - height, 0)
     if across or down:
         yield Pad(across // 2, down // 2, (across + 1) // 2, (down + 1) // 2, step.mode, step.fill)
-    # round() goes to the even neighbour, as torchvision's does.
+    # Python rounds a half to the even neighbour, and torchvision's crop relies on the same rule.
     left, top = round((width + across - step.width) / 2), round((height + down - step.height) / 2)
     yield Crop(left, top, step.width, step.height)
 

@@ -1,4 +1,8 @@
-"""Renders."""
+"""Turns files or pixels into finished samples, written straight into the batch.
+
+The native extension gets each sample first. Whatever it declines goes through Pillow, which gives the same pixels or
+says what is wrong. `apply_with_pillow` is the reference that defines the right pixels.
+"""
 
 import contextlib
 import os
@@ -10,10 +14,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from feedline.errors import SampleError
-from feedline.image import recipe
 from feedline.image.decoding import File, Files, InMemory, Paths, most_pixels, open_rgb, to_image, to_pixels
 from feedline.image.extension import native_missing
-from feedline.image.recipe import Crop, Edit, Mirror, Pad, resolve
+from feedline.image.recipe import CenterCrop, Crop, Edit, Geometry, Mirror, Pad, Resize, resolve
 from feedline.image.seek_cache import SeekStore
 from feedline.sampling.keys import Keys
 from feedline.util.timing import TRANSFORM, note_native, spent_on
@@ -24,21 +27,22 @@ if TYPE_CHECKING:
 
 Indices = NDArray[np.int64]
 
+_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+
 
 class Renderer:
     """Applies `geometry`, then writes `table[channel][pixel]`, or the pixel itself without a table.
 
-    Many threads may use one at the same time.
+    With `exif`, a file's image is first turned upright. Many threads may use one renderer at the same time.
     """
 
     def __init__(
         self,
-        geometry: recipe.Geometry,
+        geometry: Geometry,
         table: NDArray[Any] | None = None,
         store: SeekStore | None = None,
         exif: bool = False,
     ) -> None:
-        """With `exif`, a file's image is first turned upright."""
         self._geometry = geometry
         self._table = None if table is None else np.array(table, order="C")
         self._store = store
@@ -47,7 +51,7 @@ class Renderer:
         if native_missing() is None:
             from feedline import _native
 
-            with contextlib.suppress(ValueError):  # a step with absurd numbers
+            with contextlib.suppress(ValueError):  # Pillow takes over if a step's numbers are out of range.
                 self._pipeline = _native.Pipeline(geometry, self._table, exif)
             self._take_costs = _native.take_costs
 
@@ -77,11 +81,11 @@ class Renderer:
             done[sample] = 1
             sample += 1
         if self._store:
-            self._store.tidy()
+            self._store.sync_if_due()
 
     @spent_on(TRANSFORM)
     def arrays(self, images: NDArray[np.uint8], indices: Indices, keys: Keys, out: NDArray[Any], rows: Indices) -> None:
-        """Like `files`, for (N, H, W, C) pixels."""
+        """Do what `files` does, for (N, H, W, C) pixels."""
         sample = 0
         while sample < len(indices):
             if self._pipeline:
@@ -95,7 +99,7 @@ class Renderer:
 
     @spent_on(TRANSFORM)
     def file(self, path: File, key: int) -> NDArray[Any]:
-        """A new (C, H, W) array: contiguous with a table, channels-last without one."""
+        """Return one sample as a new (C, H, W) array. It is contiguous with a table, and channels-last without."""
         with blaming(path):
             result = None
             if self._pipeline:
@@ -107,12 +111,12 @@ class Renderer:
             if result is None:
                 return self.array(to_pixels(open_rgb(path, self._exif)), key)
         if self._store:
-            self._store.tidy()
+            self._store.sync_if_due()
         return self._typed(result)
 
     @spent_on(TRANSFORM)
     def array(self, image: NDArray[np.uint8], key: int) -> NDArray[Any]:
-        """Like `file`, for (H, W, C) pixels."""
+        """Do what `file` does, for (H, W, C) pixels."""
         if self._pipeline and (result := self._pipeline.array(image, key)) is not None:
             return self._typed(result)
         pixels = to_pixels(apply_with_pillow(self._geometry, to_image(image), key))
@@ -132,7 +136,7 @@ class Renderer:
 
 def decodes_natively(file: File, store: SeekStore | None = None, exif: bool = False) -> bool:
     """Tell whether the native decoder takes this file. Asking for one pixel is enough, since it checks them all."""
-    renderer = Renderer((recipe.CenterCrop(1, 1),), None, store, exif)
+    renderer = Renderer((CenterCrop(1, 1),), None, store, exif)
     if renderer._pipeline is None:
         return False
     if isinstance(file, InMemory):
@@ -150,17 +154,15 @@ def check_fit(sample: NDArray[Any], batch: NDArray[Any]) -> None:
 
 @contextlib.contextmanager
 def blaming(path: object) -> Iterator[None]:
+    """Turn any error in the block into a `SampleError` that names the file."""
     try:
         yield
     except Exception as error:
         raise SampleError(f"Cannot load {path}: {str(error) or type(error).__name__}") from error
 
 
-_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
-
-
-def apply_with_pillow(geometry: recipe.Geometry, image: Image.Image, key: int) -> Image.Image:
-    """`image`, in mode L or RGB, after every step."""
+def apply_with_pillow(geometry: Geometry, image: Image.Image, key: int) -> Image.Image:
+    """Return `image`, which is in mode L or RGB, after every step."""
     for edit in resolve(geometry, image.width, image.height, key)[0]:
         image = _edited(image, edit)
     return image
@@ -172,7 +174,7 @@ def _edited(image: Image.Image, edit: Edit) -> Image.Image:
             return image.crop((left, top, left + width, top + height))
         case Mirror(vertical):
             return ImageOps.flip(image) if vertical else ImageOps.mirror(image)
-        case recipe.Resize(height, width, name):
+        case Resize(height, width, name):
             # Two calls fix the order of the passes, which Pillow otherwise picks differently from version to version.
             return image.resize((width, image.height), _FILTERS[name]).resize((width, height), _FILTERS[name])
         case Pad(left, top, right, bottom, mode, fill):

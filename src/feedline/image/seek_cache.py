@@ -1,4 +1,8 @@
-"""The seek cache."""
+"""Keeps the seek indexes of a data set's JPEGs on disk, for later epochs, later runs and other ranks.
+
+A JPEG's entry lists the points at which decoding can begin, so that a crop skips the rest. New entries wait in the
+native `Catalogue` until they are published together as a pack, which is a file that never changes afterwards.
+"""
 
 import atexit
 import contextlib
@@ -16,24 +20,29 @@ from typing import TYPE_CHECKING
 
 from feedline.errors import ConfigError
 from feedline.image.extension import native_missing
-from feedline.util.cache import cache_directory, cache_limit
-from feedline.util.files import remove
+from feedline.util.cache import ABANDONED_AFTER_SECONDS, SEEK_CACHE, cache_directory, cache_limit
+from feedline.util.files import atomic_write, remove
 
 if TYPE_CHECKING:
     from feedline._native import Catalogue
 
+_FOLDER_NAME = re.compile(r"[0-9a-f]{32}")  # Nothing in any other folder is counted or deleted.
+_DISK_RESERVE_BYTES = 2**30
 _PUBLISH_AT_BYTES = 4 * 2**20
 _PACK_HEADER_BYTES = 24
 _SECONDS_BETWEEN_REFRESHES = 2.0
 _SECONDS_BETWEEN_RETRIES = 60.0
 _SECONDS_TO_WAIT_AT_EXIT = 5.0
 
-# A forked child gets stores of its own. The parent's stay here untouched, since a thread may have been inside one.
+# A forked child gets stores of its own. It never touches its parent's, which a thread may have been using at the fork.
 _stores: dict[tuple[int, str, str, bool], "SeekStore"] = {}
 
 
 class SeekStore:
-    """Whatever goes wrong here costs speed and nothing else, so no method raises."""
+    """Holds the seek indexes of one namespace, which is usually a data set's folder.
+
+    Whatever goes wrong here costs speed and nothing else, so no method raises.
+    """
 
     def __init__(self, cache: str, namespace: str) -> None:
         self._catalogue: Catalogue | None = None
@@ -42,9 +51,9 @@ class SeekStore:
 
             self._catalogue = _native.Catalogue()
         self._process = os.getpid()
-        self._folder = PackFolder(cache, namespace)
+        self._folder = _PackFolder(cache, namespace)
         self._forbidden = "the cache is inside the data folder" if _is_inside(cache, namespace) else None
-        self._obstacle = self._forbidden
+        self.obstacle = self._forbidden  # This says why some entries are not being kept, if that is so.
         self._lock = threading.Lock()
         self._seen: set[str] = set()
         self._misses_at_refresh = 0
@@ -53,32 +62,27 @@ class SeekStore:
 
     @staticmethod
     def of(namespace: str) -> "SeekStore":
-        """This process's store for `namespace` in the current cache directory."""
+        """Return this process's store for `namespace` in the current cache directory."""
         try:
             cache = cache_directory()
-        except OSError:  # a relative path, from a working directory that is gone
+        except OSError:  # The path is relative, and the working directory is gone.
             cache = os.devnull
         key = (os.getpid(), cache, namespace, native_missing() is None)
         if key not in _stores:
             _stores.setdefault(key, SeekStore(cache, namespace))
-            # A forked worker process runs these when it ends, but not atexit's.
+            # A forked worker runs multiprocessing's finalizers when it ends, but not atexit's handlers.
             multiprocessing.util.Finalize(None, _flush_all, exitpriority=0)
         return _stores[key]
 
     @property
     def hits(self) -> int:
-        """Decodes in this process that found their file's index."""
+        """Count the decodes in this process that found their file's entry."""
         return self._catalogue.hits if self._catalogue else 0
 
     @property
     def misses(self) -> int:
-        """Decodes in this process that had to build it."""
+        """Count the decodes in this process that had to build their file's entry."""
         return self._catalogue.misses if self._catalogue else 0
-
-    @property
-    def obstacle(self) -> str | None:
-        """Why not everything is being kept, if that is so."""
-        return self._obstacle
 
     def refresh(self) -> None:
         """Pick up packs that other ranks or runs published."""
@@ -103,24 +107,24 @@ class SeekStore:
         text = f"{catalogue.published_count:,} entries in {self._folder.path}"
         if catalogue.pending_bytes:
             text += f", {catalogue.pending_count:,} in memory"
-        return f"{text}; not recording: {self._obstacle}" if self._obstacle else text
+        return f"{text}; not recording: {self.obstacle}" if self.obstacle else text
 
     def catalogue(self) -> "Catalogue | None":
-        """What the decoder reads from and records into. The first call loads the packs."""
+        """Return the catalogue that the decoder reads from and records into. The first call loads the packs."""
         if not self._refresh_after:
             self.refresh()
         return self._own_catalogue()
 
     def record(self, data: bytes) -> bytes:
-        """Note a file's seek points ahead of time. Returns them; nothing for a file that gets none."""
+        """Record a file's entry ahead of time, and return it. It is empty for a file that gets none."""
         catalogue = self.catalogue()
         entry = catalogue.entry_for(data) if catalogue else b""
         if catalogue and catalogue.pending_bytes >= _PUBLISH_AT_BYTES and time.monotonic() >= self._retry_after:
-            self.flush()  # waits its turn, since entries are dropped while too many are pending
+            self.flush()  # This waits for the lock, because new entries are dropped while too many are pending.
         return entry
 
-    def tidy(self) -> None:
-        """After some decoding: publish or refresh if that is due, and never wait for another thread."""
+    def sync_if_due(self) -> None:
+        """Publish or refresh if that is due. Decoding threads call this, so it never waits for another thread."""
         catalogue = self._own_catalogue()
         if catalogue is None or catalogue.misses == self._misses_at_refresh:
             return
@@ -156,83 +160,71 @@ class SeekStore:
         self._refresh_after = now + max(_SECONDS_BETWEEN_REFRESHES, 20 * (now - started))
 
     def _publish(self, catalogue: "Catalogue") -> None:
-        self._load_new_packs(catalogue)  # drops what another process has published meanwhile
+        self._load_new_packs(catalogue)  # This drops pending entries that another process has published meanwhile.
         try:
-            self._obstacle = self._forbidden or self._write_pack(catalogue)
+            if catalogue.pending_bytes and not self._forbidden:
+                self._folder.publish(catalogue)
+            self.obstacle = self._forbidden
         except (OSError, ConfigError) as error:
-            self._obstacle = str(error)
+            self.obstacle = str(error)
         self._load_new_packs(catalogue)
-        self._retry_after = time.monotonic() + _SECONDS_BETWEEN_RETRIES if self._obstacle else 0.0
-
-    def _write_pack(self, catalogue: "Catalogue") -> str | None:
-        """Returns the obstacle, if not all of the pending entries could be written."""
-        if not catalogue.pending_bytes:
-            return None
-        limit, wanted = cache_limit(), _PACK_HEADER_BYTES + catalogue.pending_bytes
-        room = self._folder.make_room(wanted, limit)
-        pack = catalogue.pack_pending(room)
-        if pack and self._folder.publish(pack, limit) and room >= wanted:
-            return None
-        return f"the disk is nearly full, or the cache has reached FEEDLINE_CACHE_BYTES={limit}"
-
-
-def _is_inside(cache: str, namespace: str) -> bool:
-    with contextlib.suppress(OSError, ValueError):
-        if os.path.isabs(namespace):
-            data = os.path.realpath(namespace)
-            return os.path.commonpath([data, os.path.realpath(cache)]) == data
-    return False
-
-
-@atexit.register
-def _flush_all() -> None:
-    for store in list(_stores.values()):
-        store.flush(_SECONDS_TO_WAIT_AT_EXIT)
-
-
-# Nothing is counted or deleted unless its name has one of these forms.
-_FOLDER = re.compile(r"[0-9a-f]{32}")
-_PACK = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}\.pack")
-_UNFINISHED = re.compile(_PACK.pattern + r"\.tmp")
-
-_ABANDONED_AFTER_SECONDS = 600
-_DISK_RESERVE_BYTES = 2**30
+        self._retry_after = time.monotonic() + _SECONDS_BETWEEN_RETRIES if self.obstacle else 0.0
 
 
 @dataclass(frozen=True, order=True)
-class _Stored:
+class _PackFile:
     folder_used_at: float
     path: str
     size: int
 
 
-class PackFolder:
-    """The packs of one namespace. Any process may add or delete one at any time, and none takes a lock."""
+class _PackFolder:
+    """Manages the packs of one namespace. Any process may add or delete a pack at any time, without a lock."""
 
     def __init__(self, cache: str, namespace: str) -> None:
-        self._root = os.path.join(cache, "seek-v1")
+        self._root = os.path.join(cache, SEEK_CACHE.name)
         digest = hashlib.blake2b(namespace.encode(errors="surrogatepass"), digest_size=16)
         self.path = os.path.join(self._root, digest.hexdigest())
         self._opened_at = time.time()
 
     def packs(self) -> list[str]:
-        """Oldest first."""
-        return sorted(entry.path for entry in _entries(self.path) if _PACK.fullmatch(entry.name))
+        """Return the paths of the packs, oldest first."""
+        return sorted(entry.path for entry in _entries(self.path) if SEEK_CACHE.is_file(entry.name))
 
     def mark_used(self) -> None:
         now = time.time()
         with contextlib.suppress(OSError):
             os.utime(self.path, (now, now))
 
-    def make_room(self, wanted: int, limit: int) -> int:
-        """Evict packs until `wanted` bytes fit, or none may go. Returns the bytes that fit."""
+    def publish(self, catalogue: "Catalogue") -> None:
+        """Write as many pending entries as fit into a new pack, and raise `OSError` unless that was all of them."""
+        limit, wanted = cache_limit(), _PACK_HEADER_BYTES + catalogue.pending_bytes
+        full = f"the disk is nearly full, or the cache has reached FEEDLINE_CACHE_BYTES={limit}"
+        room = self._make_room(wanted, limit)
+        if pack := catalogue.pack_pending(room):
+            # Later packs overrule earlier ones, so the name must sort last even if this machine's clock is behind.
+            newest = max((int(os.path.basename(path)[:16], 16) for path in self.packs()), default=0)
+            stamp = min(max(time.time_ns(), newest + 1), 2**64 - 1)
+            # The file is not synced, because a pack that a crash tears fails its checksums.
+            with atomic_write(os.path.join(self.path, f"{stamp:016x}-{secrets.token_hex(8)}.pack")) as draft:
+                draft.write(pack)
+                draft.flush()
+                # Other processes may have taken the room meanwhile. The sum includes this draft and theirs.
+                if sum(file.size for file in self._all_files()) > limit:
+                    raise OSError(full)
+        if not pack or room < wanted:
+            raise OSError(full)
+
+    def _make_room(self, wanted: int, limit: int) -> int:
+        """Evict the least recently used packs until `wanted` bytes fit or none may go. Return the bytes that fit."""
         if limit == 0:
             return 0
         os.makedirs(self.path, exist_ok=True)
-        stored = sorted(self._stored())
+        stored = sorted(self._all_files())
         disk = shutil.disk_usage(self.path)
         room = min(limit - sum(file.size for file in stored), disk.free - min(_DISK_RESERVE_BYTES, disk.total // 10))
-        # Data sets that are in use at the same time would evict each other in every epoch.
+        # Packs that were used since this store was opened stay. Otherwise two data sets in use at the same time would
+        # evict each other in every epoch.
         idle = [
             file
             for file in stored
@@ -247,42 +239,25 @@ class PackFolder:
                 room += file.size
                 folder = os.path.dirname(file.path)
                 with contextlib.suppress(OSError):
-                    os.utime(folder, (file.folder_used_at, file.folder_used_at))  # eviction is not use
+                    os.utime(folder, (file.folder_used_at, file.folder_used_at))  # Eviction does not count as use.
                     os.rmdir(folder)
         return max(room, 0)
 
-    def publish(self, pack: bytes, limit: int) -> bool:
-        """False if other processes took the room meanwhile."""
-        # Later packs overrule earlier ones, so the name must sort last even if this machine's clock is behind.
-        newest = max((int(os.path.basename(path)[:16], 16) for path in self.packs()), default=0)
-        stamp = min(max(time.time_ns(), newest + 1), 2**64 - 1)
-        path = os.path.join(self.path, f"{stamp:016x}-{secrets.token_hex(8)}.pack")
-        try:
-            # No fsync: a pack that a crash tears fails its checksums.
-            with open(path + ".tmp", "xb") as file:
-                file.write(pack)
-            if sum(file.size for file in self._stored()) > limit:
-                return False
-            os.rename(path + ".tmp", path)
-            return True
-        finally:
-            remove(path + ".tmp")
-
-    def _stored(self) -> Iterator[_Stored]:
-        """The files of every namespace, apart from those that a killed writer left, which are deleted."""
+    def _all_files(self) -> Iterator[_PackFile]:
+        """Yield the packs and drafts of every namespace. Drafts that a killed writer left are deleted instead."""
         for folder in _entries(self._root):
-            if not _FOLDER.fullmatch(folder.name) or folder.is_symlink():
+            if not _FOLDER_NAME.fullmatch(folder.name) or folder.is_symlink():
                 continue
             for entry in _entries(folder.path):
-                unfinished = _UNFINISHED.fullmatch(entry.name)
-                if not unfinished and not _PACK.fullmatch(entry.name):
+                is_draft = not SEEK_CACHE.is_file(entry.name)
+                if is_draft and not SEEK_CACHE.is_draft(entry.name):
                     continue
                 try:
                     used_at, status = folder.stat().st_mtime, entry.stat(follow_symlinks=False)
                 except OSError:
                     continue
-                if not (unfinished and status.st_mtime < time.time() - _ABANDONED_AFTER_SECONDS and remove(entry.path)):
-                    yield _Stored(used_at, entry.path, status.st_size)
+                if not (is_draft and status.st_mtime < time.time() - ABANDONED_AFTER_SECONDS and remove(entry.path)):
+                    yield _PackFile(used_at, entry.path, status.st_size)
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
@@ -291,3 +266,17 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
             return list(entries)
     except OSError:
         return []
+
+
+def _is_inside(cache: str, namespace: str) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isabs(namespace):
+            data = os.path.realpath(namespace)
+            return os.path.commonpath([data, os.path.realpath(cache)]) == data
+    return False
+
+
+@atexit.register
+def _flush_all() -> None:
+    for store in list(_stores.values()):
+        store.flush(_SECONDS_TO_WAIT_AT_EXIT)

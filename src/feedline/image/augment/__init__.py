@@ -1,1 +1,1 @@
-"""Augmentations of pixels: what each does, how it draws, and how torchvision's and timm's objects are read."""
+"""Augments pixels. `operations` draw the parameters, `effects` change the pixels, and `rendering` runs them."""

@@ -1,4 +1,10 @@
-"""timm."""
+"""Translates timm's transforms, without importing timm.
+
+This is the only file that leans on timm's internals: the attributes of its transforms, and the code of its functions. A
+version number would not show a patched function, and would shut out releases that changed nothing here. So each
+function is known by a digest of its syntax tree, and of the functions and numbers of timm's that it names. The digests
+are in `timm_digests`, and tests/image/test_library_internals.py fails when one changes.
+"""
 
 import ast
 import functools
@@ -17,163 +23,27 @@ from PIL import Image
 from feedline.image import recipe
 from feedline.image.augment import effects
 from feedline.image.augment.effects import Picture
-from feedline.image.augment.operations import Erasing, Operation, Policy, normal, signed
+from feedline.image.augment.operations import Erasing, Operation, Policy, draw_normal, draw_sign
 from feedline.image.translate import settings
 from feedline.image.translate.settings import Unsupported
 from feedline.image.translate.timm_digests import DIGESTS
 from feedline.sampling.keys import Draws
 
-_MODULES = ("timm.data.transforms", "timm.data.auto_augment", "timm.data.random_erasing")
-_WITHOUT_EFFECT = ("annotation", "returns", "type_comment", "kind", "ctx")
-
-
-def class_name(transform: Any) -> str | None:
-    """None unless its class is one of timm's that Feedline knows. Raises if that class's code is not the known one."""
-    kind = type(transform)
-    if kind.__module__ not in _MODULES:
-        return None
-    methods = [name.partition(".")[2] for name in DIGESTS if name.startswith(f"{kind.__qualname__}.")]
-    for method in methods:
-        function = inspect.getattr_static(transform, method, None)
-        _check(f"{kind.__qualname__}.{method}", function.__func__ if isinstance(function, staticmethod) else function)
-    return kind.__qualname__ if methods else None
-
-
-def function_name(function: Any) -> str:
-    name = getattr(function, "__qualname__", type(function).__name__)
-    _check(name, function)
-    return name
-
-
-def digest(function: FunctionType) -> str:
-    return hashlib.blake2b(_described(function, ()).encode(), digest_size=6).hexdigest()
-
-
-def _check(name: str, function: Any) -> None:
-    try:
-        if isinstance(function, FunctionType) and digest(function) in DIGESTS.get(name, ()):
-            return
-    except (OSError, SyntaxError):  # no source
-        pass
-    raise Unsupported(
-        f"has a {name} that Feedline does not know; use timm's own, from 0.9.16 to 1.0.32, to run natively"
-    )
-
-
-def _described(function: FunctionType, callers: tuple[FunctionType, ...]) -> str:
-    text, names = _syntax(function.__code__)
-    parts = [text, repr(function.__defaults__)]
-    for name in names:
-        value = function.__globals__.get(name)
-        if isinstance(value, float):
-            parts.append(repr(value))
-        elif isinstance(value, FunctionType) and function.__module__ in _MODULES and value not in callers:
-            parts.append(_described(value, (*callers, function)))
-    return "\n".join(parts)
-
-
-@functools.cache
-def _syntax(code: CodeType) -> tuple[str, list[str]]:
-    """The code as text that is the same in every version of Python, and the names in it."""
-    tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
-    return _text(tree), sorted({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)})
-
-
-def _text(node: Any) -> str:
-    if isinstance(node, list):
-        return ",".join(_text(each) for each in node if not _is_docstring(each))
-    if not isinstance(node, ast.AST):
-        return repr(node)
-    fields = [(name, value) for name, value in ast.iter_fields(node) if name not in _WITHOUT_EFFECT]
-    parts = [f"{name}={_text(value)}" for name, value in fields if value is not None and value != []]
-    return f"{type(node).__name__}({' '.join(parts)})"
-
-
-def _is_docstring(node: Any) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-
-
 POINTWISE = ("ToNumpy", "ToTensor", "MaybeToTensor", "MaybePILToTensor")
 
-
-def timm_step(name: str, transform: Any, channels: int, stream: int) -> recipe.Step | Operation | Erasing:
-    """`name` is what `class_name` says of `transform`."""
-    match name:
-        case "RandomResizedCropAndInterpolation":
-            scale, ratio = settings.bounds("scale", transform.scale), settings.positive_bounds("ratio", transform.ratio)
-            return recipe.RandomResizedCrop(*_size(transform), scale, ratio, _filter(transform), stream)
-        case "ResizeKeepRatio":
-            return _resize(transform, stream)
-        case "CenterCropOrPad" | "RandomCropOrPad":
-            size = _size(transform)
-            fill, mode = settings.colour(transform.fill, channels), settings.pad_mode(transform.padding_mode)
-            if name == "CenterCropOrPad":
-                return recipe.CenterCrop(*size, fill, mode)
-            return recipe.RandomCropOrPad(*size, fill, mode, stream)
-        case "RandAugment":
-            return rand_augment(transform, channels, stream)
-        case "AutoAugment":
-            return auto_augment(transform, channels, stream)
-        case "RandomErasing":
-            return _erasing(transform, channels, stream)
-    raise Unsupported("stands outside a policy; put it in timm's RandAugment or AutoAugment to run natively")
-
-
-def _size(transform: Any) -> tuple[int, int]:
-    height, width = settings.whole_numbers("size", transform.size, (2,), 1)
-    return height, width
-
-
-def _filter(transform: Any) -> recipe.DrawnFilter:
-    if not isinstance(transform.interpolation, list | tuple):
-        return settings.resize_filter(transform.interpolation)
-    if sorted(map(settings.resize_filter, transform.interpolation)) != ["bicubic", "bilinear"]:
-        raise settings.odd("interpolation", transform.interpolation, "bilinear, bicubic or 'random'")
-    return "random"
-
-
-def _resize(transform: Any, stream: int) -> recipe.Step:
-    size, name, longest = _size(transform), _filter(transform), settings.number("longest", transform.longest)
-    if not 0 <= longest <= 1:
-        raise settings.odd("longest", longest, "a number from 0 to 1")
-    scales, stretches = map(settings.probability, (transform.random_scale_prob, transform.random_aspect_prob))
-    if name != "random" and not scales and not stretches:
-        return recipe.ResizeToFit(*size, longest, name)
-    return recipe.RandomResizeToFit(
-        *size,
-        longest,
-        name,
-        scales,
-        settings.positive_bounds("random_scale_range", transform.random_scale_range),
-        bool(transform.random_scale_area),
-        stretches,
-        settings.positive_bounds("random_aspect_range", transform.random_aspect_range),
-        stream,
-    )
-
-
-def _erasing(transform: Any, channels: int, stream: int) -> Erasing:
-    fewest = settings.whole("min_count", transform.min_count, 0)
-    return Erasing(
-        settings.probability(transform.probability),
-        settings.bounds("min_area and max_area", (transform.min_area, transform.max_area)),
-        settings.bounds("log_aspect_ratio", transform.log_aspect_ratio, -100.0),
-        (fewest, settings.whole("max_count", transform.max_count, fewest)),
-        "per pixel" if transform.per_pixel else "per channel" if transform.rand_color else (0.0,) * channels,
-        stream,
-    )
-
-
+_MODULES = ("timm.data.transforms", "timm.data.auto_augment", "timm.data.random_erasing")
+_WITHOUT_EFFECT = ("annotation", "returns", "type_comment", "kind", "ctx")
 _FULL_MAGNITUDE = 10.0
 
-# From a share of the full magnitude, and the two numbers that some take, to the effect's argument.
+# These stand in for timm's level functions. Each turns a share of the full magnitude into the effect's argument, and
+# some use a lower and an upper bound for that.
 _LEVELS: dict[str, Callable[[float, float, float, Draws], float]] = {
-    "_rotate_level_to_arg": lambda share, _, __, draws: signed(share * 30.0, draws),
-    "_shear_level_to_arg": lambda share, _, __, draws: signed(share * 0.3, draws),
-    "_translate_abs_level_to_arg": lambda share, _, most, draws: signed(share * most, draws),
-    "_translate_rel_level_to_arg": lambda share, _, most, draws: signed(share * most, draws),
+    "_rotate_level_to_arg": lambda share, _, __, draws: draw_sign(share * 30.0, draws),
+    "_shear_level_to_arg": lambda share, _, __, draws: draw_sign(share * 0.3, draws),
+    "_translate_abs_level_to_arg": lambda share, _, most, draws: draw_sign(share * most, draws),
+    "_translate_rel_level_to_arg": lambda share, _, most, draws: draw_sign(share * most, draws),
     "_enhance_level_to_arg": lambda share, *_: share * 1.8 + 0.1,
-    "_enhance_increasing_level_to_arg": lambda share, _, __, draws: max(0.1, 1.0 + signed(share * 0.9, draws)),
+    "_enhance_increasing_level_to_arg": lambda share, _, __, draws: max(0.1, 1.0 + draw_sign(share * 0.9, draws)),
     "_minmax_level_to_arg": lambda share, least, most, _: max(least, min(most, least + (most - least) * share)),
     "_posterize_level_to_arg": lambda share, *_: int(share * 4),
     "_posterize_increasing_level_to_arg": lambda share, *_: 4 - int(share * 4),
@@ -202,7 +72,7 @@ _MATRICES: dict[str, Callable[[float, int, int], effects.Matrix]] = {
     "translate_x_rel": lambda amount, width, height: (1, 0, amount * width, 0, 1, 0),
     "translate_y_rel": lambda amount, width, height: (1, 0, 0, 0, 1, amount * height),
 }
-# Each effect is right for the range of arguments that timm's own pairing gives it.
+# An effect is exact only for the arguments that its usual level functions give, whose names begin like this.
 _LEVEL_PREFIXES = {
     **dict.fromkeys(["color", "contrast", "brightness", "sharpness"], "_enhance"),
     **dict.fromkeys(["gaussian_blur", "gaussian_blur_rand", "desaturate"], "_minmax"),
@@ -211,17 +81,87 @@ _LEVEL_PREFIXES = {
 }
 
 
+def translate(name: str, transform: Any, channels: int, stream: int) -> recipe.GeometryStep | Operation | Erasing:
+    """Translate one transform. `name` is what `class_name` returns for it."""
+    match name:
+        case "RandomResizedCropAndInterpolation":
+            scale, ratio = settings.bounds("scale", transform.scale), settings.positive_bounds("ratio", transform.ratio)
+            return recipe.RandomResizedCrop(*_size(transform), scale, ratio, _filter(transform), stream)
+        case "ResizeKeepRatio":
+            return _resize(transform, stream)
+        case "CenterCropOrPad" | "RandomCropOrPad":
+            size = _size(transform)
+            fill, mode = settings.colour(transform.fill, channels), settings.pad_mode(transform.padding_mode)
+            if name == "CenterCropOrPad":
+                return recipe.CenterCrop(*size, fill, mode)
+            return recipe.RandomCropOrPad(*size, fill, mode, stream)
+        case "RandAugment":
+            return _rand_augment(transform, channels, stream)
+        case "AutoAugment":
+            return _auto_augment(transform, channels, stream)
+        case "RandomErasing":
+            return _erasing(transform, channels, stream)
+    raise Unsupported("stands outside a policy; put it in timm's RandAugment or AutoAugment to run natively")
+
+
+def _size(transform: Any) -> tuple[int, int]:
+    height, width = settings.whole_numbers("size", transform.size, (2,), 1)
+    return height, width
+
+
+def _filter(transform: Any) -> recipe.DrawnFilter:
+    if not isinstance(transform.interpolation, list | tuple):
+        return settings.resize_filter(transform.interpolation)
+    if sorted(map(settings.resize_filter, transform.interpolation)) != ["bicubic", "bilinear"]:
+        raise settings.bad_value("interpolation", transform.interpolation, "bilinear, bicubic or 'random'")
+    return "random"
+
+
+def _resize(transform: Any, stream: int) -> recipe.GeometryStep:
+    size, name, longest = _size(transform), _filter(transform), settings.number("longest", transform.longest)
+    if not 0 <= longest <= 1:
+        raise settings.bad_value("longest", longest, "a number from 0 to 1")
+    scales, stretches = map(settings.probability, (transform.random_scale_prob, transform.random_aspect_prob))
+    if name != "random" and not scales and not stretches:
+        return recipe.ResizeToFit(*size, longest, name)
+    return recipe.RandomResizeToFit(
+        *size,
+        longest,
+        name,
+        scales,
+        settings.positive_bounds("random_scale_range", transform.random_scale_range),
+        bool(transform.random_scale_area),
+        stretches,
+        settings.positive_bounds("random_aspect_range", transform.random_aspect_range),
+        stream,
+    )
+
+
+def _erasing(transform: Any, channels: int, stream: int) -> Erasing:
+    fewest = settings.whole("min_count", transform.min_count, 0)
+    return Erasing(
+        settings.probability(transform.probability),
+        settings.bounds("min_area and max_area", (transform.min_area, transform.max_area)),
+        settings.bounds("log_aspect_ratio", transform.log_aspect_ratio, -100.0),
+        (fewest, settings.whole("max_count", transform.max_count, fewest)),
+        "per pixel" if transform.per_pixel else "per channel" if transform.rand_color else (0.0,) * channels,
+        stream,
+    )
+
+
 @dataclass(frozen=True)
 class _TimmEntry:
+    """Stands in for an `AugmentOp`, which is known by its two functions, whatever name it was given."""
+
     effect: str
     level: str | None
     bounds: tuple[float, float]
     probability: float
     magnitude: float
-    deviation: float  # infinite: uniform up to `magnitude`
+    deviation: float  # If this is infinite, the draw is uniform from 0 to `magnitude`.
     ceiling: float
     resamplings: tuple[Image.Resampling, ...]
-    fill: effects.Colour
+    fill: recipe.Colour
 
     def apply(self, picture: Picture, draws: Draws) -> Picture:
         if draws.uniform() >= self.probability:
@@ -243,44 +183,48 @@ class _TimmEntry:
         if self.deviation == math.inf:
             magnitude = draws.uniform(0, magnitude)
         elif self.deviation > 0:
-            magnitude += self.deviation * normal(draws)
+            magnitude += self.deviation * draw_normal(draws)
         return max(0.0, min(magnitude, self.ceiling))
 
 
-def rand_augment(transform: Any, channels: int, stream: int) -> Policy:
-    options = tuple((_move(each, channels),) for each in transform.ops)
+def _rand_augment(transform: Any, channels: int, stream: int) -> Policy:
+    options = tuple((_entry(each, channels),) for each in transform.ops)
     count, weights = settings.whole("num_layers", transform.num_layers, 0), None
     if transform.choice_weights is not None:
         weights = settings.weights("choice_weights", transform.choice_weights, len(options))
         if count > sum(weight > 0 for weight in weights) or not math.isclose(sum(weights), 1, abs_tol=1e-6):
-            raise settings.odd("choice_weights", weights, f"{count} or more positive weights that sum to 1")
+            raise settings.bad_value("choice_weights", weights, f"{count} or more positive weights that sum to 1")
     if not options:
-        raise settings.odd("ops", transform.ops, "at least one operation")
+        raise settings.bad_value("ops", transform.ops, "at least one operation")
     return Policy(options, count, weights, stream)
 
 
-def auto_augment(transform: Any, channels: int, stream: int) -> Policy:
+def _auto_augment(transform: Any, channels: int, stream: int) -> Policy:
     if not transform.policy:
-        raise settings.odd("policy", transform.policy, "at least one sub-policy")
-    return Policy(tuple(tuple(_move(each, channels) for each in moves) for moves in transform.policy), 1, None, stream)
+        raise settings.bad_value("policy", transform.policy, "at least one sub-policy")
+    return Policy(
+        tuple(tuple(_entry(each, channels) for each in entries) for entries in transform.policy), 1, None, stream
+    )
 
 
-def _move(operation: Any, channels: int) -> _TimmEntry:
+def _entry(operation: Any, channels: int) -> _TimmEntry:
     if class_name(operation) != "AugmentOp":
         raise Unsupported(f"holds a {type(operation).__name__}; use timm's AugmentOp to run natively")
-    effect = function_name(operation.aug_fn)
+    effect = _function_name(operation.aug_fn)
     level, bounds = _level(operation.level_fn, operation.hparams)
     if not (effect in _PLAIN if level is None else level.startswith(_LEVEL_PREFIXES[effect])) or (
         effect == "solarize_add" and level != "_solarize_add_level_to_arg"
     ):
         raise Unsupported(f"pairs {effect} with {level}; keep timm's own pairs to run natively")
     if operation.kwargs.keys() != {"fillcolor", "resample"}:
-        raise settings.odd("kwargs", operation.kwargs, "fillcolor and resample alone")
+        raise settings.bad_value("kwargs", operation.kwargs, "fillcolor and resample alone")
     resample, fill = operation.kwargs["resample"], operation.kwargs["fillcolor"]
     resamplings = tuple(map(settings.resampling, resample if isinstance(resample, list | tuple) else [resample]))
     if not resamplings or (channels == 3 and not (isinstance(fill, tuple) and len(fill) == 3)):
         # Pillow reads a single number as packed RGB.
-        raise settings.odd("kwargs", operation.kwargs, "an interpolation, and a fill with a number for each channel,")
+        raise settings.bad_value(
+            "kwargs", operation.kwargs, "an interpolation, and a fill with a number for each channel,"
+        )
     return _TimmEntry(
         effect,
         level,
@@ -300,10 +244,76 @@ def _level(function: Any, hparams: Any) -> tuple[str | None, tuple[float, float]
     bounds = {"min_val": 0.0, "max_val": 1.0}
     if type(function) is partial and not function.args and function.keywords.keys() <= bounds.keys():
         function, bounds = function.func, bounds | function.keywords
-    name = function_name(function)
+    name = _function_name(function)
     if name == "_translate_abs_level_to_arg":
         bounds["max_val"] = hparams["translate_const"]
     elif name == "_translate_rel_level_to_arg":
         bounds["max_val"] = hparams.get("translate_pct", 0.45)
     least, most = (settings.number("a bound", value) for value in bounds.values())
     return name, (least, most)
+
+
+def class_name(transform: Any) -> str | None:
+    """Return the class's name if it is one of timm's that Feedline knows. Raise if its code is not the known code."""
+    kind = type(transform)
+    if kind.__module__ not in _MODULES:
+        return None
+    methods = [name.partition(".")[2] for name in DIGESTS if name.startswith(f"{kind.__qualname__}.")]
+    for method in methods:
+        function = inspect.getattr_static(transform, method, None)
+        _check(f"{kind.__qualname__}.{method}", function.__func__ if isinstance(function, staticmethod) else function)
+    return kind.__qualname__ if methods else None
+
+
+def _function_name(function: Any) -> str:
+    name = getattr(function, "__qualname__", type(function).__name__)
+    _check(name, function)
+    return name
+
+
+def digest(function: FunctionType) -> str:
+    return hashlib.blake2b(_described(function, ()).encode(), digest_size=6).hexdigest()
+
+
+def _check(name: str, function: Any) -> None:
+    try:
+        if isinstance(function, FunctionType) and digest(function) in DIGESTS.get(name, ()):
+            return
+    except (OSError, SyntaxError):  # The function's source is not available.
+        pass
+    raise Unsupported(
+        f"has a {name} that Feedline does not know; use timm's own, from 0.9.16 to 1.0.32, to run natively"
+    )
+
+
+def _described(function: FunctionType, callers: tuple[FunctionType, ...]) -> str:
+    text, names = _syntax(function.__code__)
+    parts = [text, repr(function.__defaults__)]
+    for name in names:
+        value = function.__globals__.get(name)
+        if isinstance(value, float):
+            parts.append(repr(value))
+        elif isinstance(value, FunctionType) and function.__module__ in _MODULES and value not in callers:
+            parts.append(_described(value, (*callers, function)))
+    return "\n".join(parts)
+
+
+@functools.cache
+def _syntax(code: CodeType) -> tuple[str, list[str]]:
+    """Return the code as text that is the same in every version of Python, and the names that it uses."""
+    tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+    return _text(tree), sorted({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)})
+
+
+def _text(node: Any) -> str:
+    if isinstance(node, list):
+        return ",".join(_text(each) for each in node if not _is_docstring(each))
+    if not isinstance(node, ast.AST):
+        return repr(node)
+    fields = [(name, value) for name, value in ast.iter_fields(node) if name not in _WITHOUT_EFFECT]
+    parts = [f"{name}={_text(value)}" for name, value in fields if value is not None and value != []]
+    return f"{type(node).__name__}({' '.join(parts)})"
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)

@@ -1,23 +1,45 @@
-"""torchvision."""
+"""Translates torchvision's transforms, v1 and v2.
+
+This is the only file that leans on torchvision's internals: the class of its presets, the names of the methods that a
+transform calls, torch's hook dicts, and what v2 keeps in private attributes (`_fill`, `_log_ratio`, `_policies` and the
+augmentation spaces). tests/image/test_library_internals.py fails when they change.
+"""
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torchvision import transforms as v1
 from torchvision.transforms import v2
+from torchvision.transforms._presets import ImageClassification
 
 from feedline.image import recipe
 from feedline.image.augment import effects
 from feedline.image.augment.effects import Picture
-from feedline.image.augment.operations import Choice, Erasing, Grayscale, Jitter, Operation, Policy, signed
+from feedline.image.augment.operations import Erasing, Grayscale, Jitter, Operation, Policy, RandomChoice, draw_sign
 from feedline.image.translate import settings
 from feedline.image.translate.settings import Unsupported
 from feedline.sampling.keys import Draws
 
+# Each result of these depends on one pixel value and its channel alone.
+POINTWISE = (
+    *(v1.ToTensor, v1.PILToTensor, v1.ConvertImageDtype, v1.Normalize),
+    *(v2.ToTensor, v2.PILToTensor, v2.ConvertImageDtype, v2.Normalize, v2.ToImage, v2.ToDtype, v2.ToPureTensor),
+)
+# A transform no longer does what its class says if one of these is replaced on the object.
+_METHODS = (
+    *("forward", "transform", "get_params", "make_params"),
+    *("_generate_value", "_get_random_item", "_apply_image_or_video_transform"),
+)
+_POLICIES = (
+    *(v1.RandAugment, v1.TrivialAugmentWide, v1.AutoAugment),
+    *(v2.RandAugment, v2.TrivialAugmentWide, v2.AutoAugment),
+)
 _JITTERS = (
     ("brightness", effects.brightness),
     ("contrast", effects.contrast),
@@ -25,8 +47,44 @@ _JITTERS = (
     ("hue", effects.hue),
 )
 
+# These tables give the effect of each operation that a policy can name.
+_PLAIN = {"AutoContrast": effects.auto_contrast, "Equalize": effects.equalize, "Invert": effects.invert}
+_LEVELS = {"Posterize": effects.posterize, "Solarize": effects.solarize}
+_FACTORS = {
+    "Brightness": effects.brightness,
+    "Color": effects.saturation,
+    "Contrast": effects.contrast,
+    "Sharpness": effects.sharpness,
+}
+_SHIFTS = ("TranslateX", "TranslateY")
+_NAMES = {"Identity", "Rotate", "ShearX", "ShearY", *_SHIFTS, *_PLAIN, *_LEVELS, *_FACTORS}
+_AUTO_AUGMENT_BINS = 10
+_TRIAL_SIZES = (224, 500), (97, 32)  # Each is a height and a width.
 
-def torchvision_step(transform: Any, channels: int, stream: int) -> recipe.Step | Operation | Erasing:
+
+def is_altered(transform: Any) -> bool:
+    """Tell whether the object has a hook or a replaced method, so that its class no longer says what it does."""
+    attributes = getattr(transform, "__dict__", {})
+    if attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks"):
+        return True
+    return any(name in attributes for name in _METHODS) and (
+        type(transform).__module__.startswith(("torchvision.", "torch."))
+    )
+
+
+def is_preset(transform: Any) -> bool:
+    """Tell whether this is what a pretrained classifier's `weights.transforms()` returns."""
+    return type(transform) is ImageClassification and not is_altered(transform)
+
+
+def preset_steps(preset: Any) -> Iterator[Any]:
+    """Yield ordinary transforms that together do what a preset does to a PIL image."""
+    yield v1.Resize(preset.resize_size, preset.interpolation)
+    yield v1.CenterCrop(preset.crop_size)
+    yield from (v1.PILToTensor(), v1.ConvertImageDtype(torch.float), v1.Normalize(preset.mean, preset.std))
+
+
+def translate(transform: Any, channels: int, stream: int) -> recipe.GeometryStep | Operation | Erasing:
     kind = type(transform)
     if kind in (v1.Resize, v2.Resize):
         return _resize(transform)
@@ -42,13 +100,13 @@ def torchvision_step(transform: Any, channels: int, stream: int) -> recipe.Step 
     if kind in (v1.RandomHorizontalFlip, v2.RandomHorizontalFlip, v1.RandomVerticalFlip, v2.RandomVerticalFlip):
         vertical = kind in (v1.RandomVerticalFlip, v2.RandomVerticalFlip)
         return recipe.RandomFlip(vertical, settings.probability(transform.p), stream)
-    if kind in POLICIES:
-        return policy(transform, channels, stream)
+    if kind in _POLICIES:
+        return _policy(transform, channels, stream)
     if kind in (v1.ColorJitter, v2.ColorJitter):
         return _jitter(transform, stream)
     if kind in (v1.Grayscale, v2.Grayscale):
         if transform.num_output_channels != channels:
-            raise settings.odd("num_output_channels", transform.num_output_channels, f"the image's {channels}")
+            raise settings.bad_value("num_output_channels", transform.num_output_channels, f"the image's {channels}")
         return Grayscale()
     if kind in (v1.RandomGrayscale, v2.RandomGrayscale):
         return sometimes((Grayscale(),), transform.p, stream)
@@ -59,32 +117,40 @@ def torchvision_step(transform: Any, channels: int, stream: int) -> recipe.Step 
     )
 
 
-def sometimes(operations: tuple[Operation, ...], probability: Any, stream: int) -> Choice:
+def sometimes(operations: tuple[Operation, ...], probability: Any, stream: int) -> RandomChoice:
     share = settings.probability(probability)
-    return Choice((operations, ()), (share, 1 - share), stream)
+    return RandomChoice((operations, ()), (share, 1 - share), stream)
 
 
-def _resize(transform: Any) -> recipe.Step:
+def _resize(transform: Any) -> recipe.GeometryStep:
     longest = 0 if transform.max_size is None else settings.whole("max_size", transform.max_size, 1)
     sides = [0] if transform.size is None and longest else settings.whole_numbers("size", transform.size, (1, 2), 1)
     if longest and (len(sides) == 2 or longest <= sides[0]):
-        raise settings.odd("max_size", longest, "more than a size of one number")
+        raise settings.bad_value("max_size", longest, "more than a size of one number")
     name = settings.resize_filter(transform.interpolation)
     if len(sides) == 2:
         return recipe.Resize(sides[0], sides[1], name)
     return recipe.ResizeKeepingAspect(sides[0], longest, name)
 
 
-def _random_crop(transform: Any, channels: int, stream: int) -> recipe.Step:
+def _random_crop(transform: Any, channels: int, stream: int) -> recipe.GeometryStep:
     padding = [0] if transform.padding is None else settings.whole_numbers("padding", transform.padding, (1, 2, 4), 0)
     left, top, right, bottom = padding * (4 // len(padding))
     if isinstance(transform, v2.RandomCrop) and len(padding) == 4:
-        top, right = right, top  # v2 keeps left, right, top, bottom
-    fill, mode = settings.fill_of(transform, channels), settings.pad_mode(transform.padding_mode)
+        top, right = right, top  # v2 keeps the padding as left, right, top, bottom.
+    fill, mode = _fill(transform, channels), settings.pad_mode(transform.padding_mode)
     if mode in ("reflect", "symmetric") and transform.pad_if_needed and any(padding):
         raise Unsupported(f"pads twice in mode {mode!r}; use either padding or pad_if_needed to run natively")
     sides = (left, top, right, bottom)
     return recipe.RandomCrop(*settings.size(transform.size), sides, bool(transform.pad_if_needed), fill, mode, stream)
+
+
+def _fill(transform: Any, channels: int) -> recipe.Colour:
+    """Return the fill colour. v2 ignores its `fill` attribute, and uses a dict with a value for each type of input."""
+    by_type = getattr(transform, "_fill", None)
+    if by_type is None:
+        return settings.colour(transform.fill, channels)
+    return settings.colour(by_type["others"] if list(by_type) == ["others"] else by_type, channels)
 
 
 def _ratio(transform: Any) -> tuple[float, float]:
@@ -103,7 +169,7 @@ def _jitter(transform: Any, stream: int) -> Jitter:
         if (value := getattr(transform, name)) is not None:
             low, high = settings.bounds(name, value, -0.5 if name == "hue" else 0.0)
             if name == "hue" and high > 0.5:
-                raise settings.odd(name, value, "at most 0.5")
+                raise settings.bad_value(name, value, "at most 0.5")
             ranges.append((effect, low, high))
     return Jitter(tuple(ranges), stream)
 
@@ -116,7 +182,7 @@ def _erasing(transform: Any, channels: int, stream: int) -> Erasing:
             settings.number("value", each) for each in (value if isinstance(value, list | tuple) else [value])
         )
         if len(colour) not in (1, channels):
-            raise settings.odd("value", value, f"one number or {channels}")
+            raise settings.bad_value("value", value, f"one number or {channels}")
     return Erasing(
         settings.probability(transform.p),
         settings.bounds("scale", transform.scale),
@@ -127,39 +193,16 @@ def _erasing(transform: Any, channels: int, stream: int) -> Erasing:
     )
 
 
-POLICIES = (
-    v1.RandAugment,
-    v1.TrivialAugmentWide,
-    v1.AutoAugment,
-    v2.RandAugment,
-    v2.TrivialAugmentWide,
-    v2.AutoAugment,
-)
-
-_PLAIN = {"AutoContrast": effects.auto_contrast, "Equalize": effects.equalize, "Invert": effects.invert}
-_LEVELS = {"Posterize": effects.posterize, "Solarize": effects.solarize}
-_FACTORS = {
-    "Brightness": effects.brightness,
-    "Color": effects.saturation,
-    "Contrast": effects.contrast,
-    "Sharpness": effects.sharpness,
-}
-_SHIFTS = ("TranslateX", "TranslateY")
-_NAMES = {"Identity", "Rotate", "ShearX", "ShearY", *_SHIFTS, *_PLAIN, *_LEVELS, *_FACTORS}
-_AUTO_AUGMENT_BINS = 10
-_TRIAL_SIZES = (224, 500), (97, 32)  # height and width
-
-
 @dataclass(frozen=True)
 class _TorchvisionEntry:
     name: str
     probability: float
-    magnitudes: tuple[float, ...] | None  # by bin; None for a shift that grows with the image
+    magnitudes: tuple[float, ...] | None  # There is one for each bin. It is None for a shift that grows with the image.
     bins: int
-    bin: int | None  # None: any, as likely
+    bin: int | None  # If this is None, the bin is drawn uniformly.
     is_signed: bool
     resampling: Image.Resampling
-    fill: effects.Colour
+    fill: recipe.Colour
 
     def apply(self, picture: Picture, draws: Draws) -> Picture:
         if draws.uniform() >= self.probability or self.name == "Identity":
@@ -169,7 +212,7 @@ class _TorchvisionEntry:
         magnitudes = self.magnitudes or _shifts(effects.size_of(picture)[_SHIFTS.index(self.name)], self.bins)
         magnitude = magnitudes[draws.below(self.bins) if self.bin is None else self.bin]
         if self.is_signed:
-            magnitude = signed(magnitude, draws)
+            magnitude = draw_sign(magnitude, draws)
         if self.name in _LEVELS:
             return _LEVELS[self.name](picture, magnitude)
         if self.name in _FACTORS:
@@ -179,14 +222,15 @@ class _TorchvisionEntry:
         return effects.affine(picture, _matrix(self.name, magnitude), self.resampling, self.fill)
 
 
-def policy(transform: Any, channels: int, stream: int) -> Policy:
+def _policy(transform: Any, channels: int, stream: int) -> Policy:
+    """Translate RandAugment, TrivialAugmentWide or AutoAugment. The magnitudes are read from the object."""
     is_v2 = isinstance(transform, v2.Transform)
     is_auto = isinstance(transform, v1.AutoAugment | v2.AutoAugment)
     bins = _AUTO_AUGMENT_BINS if is_auto else settings.whole("num_magnitude_bins", transform.num_magnitude_bins, 2)
-    resampling, fill = settings.resampling(transform.interpolation), settings.fill_of(transform, channels)
+    resampling, fill = settings.resampling(transform.interpolation), _fill(transform, channels)
     space = _checked_space(transform, bins)
 
-    def move(name: str, probability: Any, number: Any) -> _TorchvisionEntry:
+    def entry(name: str, probability: Any, number: Any) -> _TorchvisionEntry:
         magnitudes, is_signed = space[name]
         if number is not None and magnitudes != ():
             number = settings.whole("magnitude", number, 0, bins - 1)
@@ -200,16 +244,16 @@ def policy(transform: Any, channels: int, stream: int) -> Policy:
             len(each) > 2 or any(n is None and space[m][0] != () for m, _, n in each) for each in policies
         ):
             raise Unsupported("has policies of an unusual form; use one of torchvision's to run natively")
-        return Policy(tuple(tuple(move(*entry) for entry in each) for each in policies), 1, None, stream)
+        return Policy(tuple(tuple(entry(*fields) for fields in each) for each in policies), 1, None, stream)
     if isinstance(transform, v1.RandAugment | v2.RandAugment):
         count, number = settings.whole("num_ops", transform.num_ops, 0), transform.magnitude
         settings.whole("magnitude", number, 0, bins - 1)
-        return Policy(tuple((move(name, 1, number),) for name in space), count, None, stream)
-    return Policy(tuple((move(name, 1, None),) for name in space), 1, None, stream)
+        return Policy(tuple((entry(name, 1, number),) for name in space), count, None, stream)
+    return Policy(tuple((entry(name, 1, None),) for name in space), 1, None, stream)
 
 
 def _checked_space(transform: Any, bins: int) -> dict[str, tuple[tuple[float, ...] | None, bool]]:
-    """Each operation's magnitudes and whether they take a sign. Two image sizes show which depend on the size."""
+    """Return each operation's magnitudes and whether they take a sign. Two sizes show which depend on the image."""
     one, other = (_space(transform, bins, *size) for size in _TRIAL_SIZES)
     space: dict[str, tuple[tuple[float, ...] | None, bool]] = {}
     for name, (magnitudes, is_signed) in one.items():
@@ -246,7 +290,7 @@ def _space(transform: Any, bins: int, height: int, width: int) -> dict[str, tupl
 
 @functools.lru_cache(maxsize=4096)
 def _shifts(side: int, bins: int) -> tuple[int, ...]:
-    """The whole part of torch.linspace(0, 150 / 331 * side, bins), which works in float32 and from both ends."""
+    """Return the whole part of torch.linspace(0, 150 / 331 * side, bins), which works in float32 and from both ends."""
     end = np.float32(150.0 / 331.0 * side)
     step = float(end / np.float32(bins - 1))
     exact = (step * n if n < bins // 2 else float(end) - step * (bins - 1 - n) for n in range(bins))
@@ -257,7 +301,8 @@ def _matrix(name: str, magnitude: float) -> effects.Matrix:
     if name in _SHIFTS:
         across, down = (-int(magnitude), 0) if name == "TranslateX" else (0, -int(magnitude))
         return 1.0, 0.0, across, 0.0, 1.0, down
-    angle = math.radians(math.degrees(math.atan(magnitude)))  # torchvision's detour, which moves the last bit
+    # torchvision goes through degrees and back, which can change the last bit.
+    angle = math.radians(math.degrees(math.atan(magnitude)))
     if name == "ShearX":
         return 1.0, math.tan(angle), 0.0, 0.0, 1.0, 0.0
     return 1.0, 0.0, 0.0, math.sin(angle) / math.cos(angle), 1.0, 0.0

@@ -1,4 +1,4 @@
-"""Translates the longest known prefix of a user's transform into a recipe."""
+"""Translates the longest known prefix of a user's transform. The rest runs as the user's own code."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -9,53 +9,43 @@ import torch
 from PIL import Image
 from torchvision import transforms as v1
 from torchvision.transforms import v2
-from torchvision.transforms._presets import ImageClassification
 
 from feedline.errors import ConfigError
 from feedline.image import recipe
-from feedline.image.augment.operations import Choice, Erasing, Operation, Reshape, Size, appended, size_after
+from feedline.image.augment.operations import Erasing, Geometric, Operation, RandomChoice, appended, size_after
 from feedline.image.decoding import to_image
-from feedline.image.recipe import fixed_size
-from feedline.image.translate import from_timm, settings
-from feedline.image.translate.from_torchvision import sometimes, torchvision_step
+from feedline.image.recipe import Size, fixed_size
+from feedline.image.translate import from_timm, from_torchvision, settings
 from feedline.image.translate.settings import Unsupported
 
 Transform = Callable[[Any], Any]
 
 _CONTAINERS = (v1.Compose, v2.Compose, torch.nn.Sequential)
-# Each result of these depends on one pixel value and its channel alone.
-_POINTWISE = (
-    *(v1.ToTensor, v1.PILToTensor, v1.ConvertImageDtype, v1.Normalize),
-    *(v2.ToTensor, v2.PILToTensor, v2.ConvertImageDtype, v2.Normalize, v2.ToImage, v2.ToDtype, v2.ToPureTensor),
-)
-_METHODS = (
-    *("forward", "transform", "get_params", "make_params"),
-    *("_generate_value", "_get_random_item", "_apply_image_or_video_transform"),
-)
 _NORMALIZE = (v1.Normalize, v2.Normalize)
 
 
 @dataclass(frozen=True, eq=False)
 class Translation:
-    """The known work, in the order in which it is done, and then the rest."""
+    """Holds the known work, in the order in which it is done, and then the rest of the transform."""
 
     geometry: recipe.Geometry
     operations: tuple[Operation, ...]
-    table: torch.Tensor | None  # (channels, 256): what each pixel value becomes. None: the result is still a PIL image
+    # The table has shape (channels, 256), and says what each pixel value becomes. Without it the result is a PIL image.
+    table: torch.Tensor | None
     erasings: tuple[Erasing, ...]
-    tensor_type: type[Any]  # a kind of tensor, or NumPy's array
-    known: tuple[str, ...]
+    tensor_type: type[Any]  # This is a class of tensor, or NumPy's array.
+    known: tuple[str, ...]  # These are the names of the translated transforms.
     rest: tuple[Transform, ...]
-    obstacle: str | None  # why `rest` starts where it does, and the remedy
+    obstacle: str | None  # This says why `rest` starts where it does, and gives the remedy.
 
     def signature(self) -> tuple[Any, ...]:
-        """Equal for two translations that give the same results."""
+        """Return a value that is equal for two translations that give the same results."""
         table = None if self.table is None else (self.table.dtype, self.table.tolist())
         rest = [id(transform) for transform in self.rest]
         return self.geometry, self.operations, table, self.erasings, self.tensor_type, rest
 
     def size(self, source: Size) -> Size:
-        """Of every result, given that of every image."""
+        """Return the size of every result, given the size of every image."""
         return size_after(self.operations, fixed_size(self.geometry, source))
 
 
@@ -73,7 +63,7 @@ def recognize(transform: Transform | None, channels: int = 3, *, tensors: bool =
         count += 1
     probe, operations = prefix.probe, prefix.operations
     geometry: recipe.Geometry = ()
-    if operations and isinstance(first := operations[0], Reshape):
+    if operations and isinstance(first := operations[0], Geometric):
         geometry, operations = first.geometry, operations[1:]
     is_tensor = not isinstance(probe, Image.Image)
     return Translation(
@@ -89,14 +79,14 @@ def recognize(transform: Transform | None, channels: int = 3, *, tensors: bool =
 
 
 def flatten(transform: Transform | None) -> list[Any]:
-    """The steps of `transform`, in order, out of any Compose."""
+    """Return the steps of `transform` in order, with every Compose unpacked."""
     return [] if transform is None else list(_flatten(transform))
 
 
 def check_callable(**transforms: Any) -> None:
     for name, function in transforms.items():
         if function is not None and not callable(function):
-            if "://" in str(function):  # not quoted, since it may hold a credential
+            if "://" in str(function):  # The URL is not quoted, since it may hold a credential.
                 raise ConfigError(f"{name} is a URL, which is not callable; put several URLs in one list.")
             raise ConfigError(f"{name}={function!r} is not callable; put several transforms in a Compose.")
 
@@ -106,9 +96,10 @@ def name_of(function: Any) -> str:
 
 
 class _Prefix:
-    """The known transforms so far.
+    """Collects the known transforms, one at a time.
 
-    Pointwise ones are not imitated: they are run on `probe`, a ramp of all 256 values, which so becomes an exact table.
+    Pointwise transforms are not imitated. They are run on `probe`, which starts as a ramp of all 256 pixel values and
+    so ends as an exact lookup table.
     """
 
     def __init__(self, channels: int, tensors: bool) -> None:
@@ -119,7 +110,7 @@ class _Prefix:
         self.probe: Any = torch.tensor(self._ramp, device="cpu").permute(2, 0, 1) if tensors else to_image(self._ramp)
 
     def add(self, transform: Any) -> None:
-        """Takes all of `transform`, or none of it."""
+        """Add all of `transform`, or raise `Unsupported` and add none of it."""
         before = vars(self).copy()
         try:
             self._add(transform)
@@ -139,7 +130,7 @@ class _Prefix:
         if _is_pointwise(transform):
             self._add_pointwise(transform)
             return
-        if type(transform) is ImageClassification and not is_altered(transform):
+        if from_torchvision.is_preset(transform):
             self._add_preset(transform)
             return
         step = self._step(transform)
@@ -152,24 +143,24 @@ class _Prefix:
 
     def _does_nothing(self, transform: Any) -> bool:
         kinds = (torch.nn.Identity, v2.Identity, *[v2.RGB] * (self._channels == 3))
-        return type(transform) in kinds and not is_altered(transform)
+        return type(transform) in kinds and not from_torchvision.is_altered(transform)
 
-    def _step(self, transform: Any) -> recipe.Step | Operation | Erasing:
-        if is_altered(transform):
+    def _step(self, transform: Any) -> recipe.GeometryStep | Operation | Erasing:
+        if from_torchvision.is_altered(transform):
             raise Unsupported("has a hook or a replaced method; remove it to run natively")
         stream = self._streams
         self._streams += 1
         if type(transform) in (v1.RandomApply, v2.RandomApply):
-            return sometimes(self._branch(transform.transforms), transform.p, stream)
+            return from_torchvision.sometimes(self._branch(transform.transforms), transform.p, stream)
         if type(transform) in (v1.RandomChoice, v2.RandomChoice):
             options = tuple(self._branch([each]) for each in transform.transforms)
             weights = [1] * len(options) if transform.p is None else transform.p
-            return Choice(options, settings.weights("p", weights, len(options)), stream)
+            return RandomChoice(options, settings.weights("p", weights, len(options)), stream)
         if name := from_timm.class_name(transform):
-            step = from_timm.timm_step(name, transform, self._channels, stream)
+            step = from_timm.translate(name, transform, self._channels, stream)
         else:
-            step = torchvision_step(transform, self._channels, stream)
-        self._streams = stream + hasattr(step, "stream")
+            step = from_torchvision.translate(transform, self._channels, stream)
+        self._streams = stream + hasattr(step, "stream")  # Only a random step uses up a stream.
         return step
 
     def _branch(self, transforms: Iterable[Any]) -> tuple[Operation, ...]:
@@ -222,14 +213,12 @@ class _Prefix:
     def _add_preset(self, preset: Any) -> None:
         if not isinstance(self.probe, Image.Image):
             raise Unsupported("is given a tensor; put it first to run natively")
-        self._add(v1.Resize(preset.resize_size, preset.interpolation))
-        self._add(v1.CenterCrop(preset.crop_size))
-        for pointwise in v1.PILToTensor(), v1.ConvertImageDtype(torch.float), v1.Normalize(preset.mean, preset.std):
-            self._add(pointwise)
+        for transform in from_torchvision.preset_steps(preset):
+            self._add(transform)
 
-    def _check_on_tensor(self, transform: Any, step: recipe.Step | Operation) -> None:
-        """The recipe applies all else before the table and the erasing, which is right only where they commute."""
-        if not isinstance(step, recipe.Step) or from_timm.class_name(transform):
+    def _check_on_tensor(self, transform: Any, step: recipe.GeometryStep | Operation) -> None:
+        """Refuse a step on a tensor unless it gives the same result before the table and the erasing, where it runs."""
+        if not isinstance(step, recipe.GeometryStep) or from_timm.class_name(transform):
             raise Unsupported("is given a tensor; put it before the conversion to a tensor to run natively")
         if self.erasings:
             raise Unsupported("comes after RandomErasing; put it before to run natively")
@@ -241,8 +230,8 @@ class _Prefix:
         elif not plain and (fill := self._fill_of(step)) is not None and (any(fill) or self.probe[:, 0, 0].any()):
             raise Unsupported("may pad a converted tensor; put it before the conversion to a tensor to run natively")
 
-    def _fill_of(self, step: recipe.Step) -> tuple[int, int, int] | None:
-        """The constant that `step` may pad with."""
+    def _fill_of(self, step: recipe.GeometryStep) -> recipe.Colour | None:
+        """Return the constant that `step` may pad with, if there is one."""
         if isinstance(step, recipe.CenterCrop):
             height, width = size_after(self.operations, None) or (0, 0)
             return step.fill if step.height > height or step.width > width else None
@@ -257,25 +246,16 @@ def _table(probe: Any) -> torch.Tensor:
 
 
 def _is_pointwise(transform: Any) -> bool:
-    is_known = type(transform) in _POINTWISE or from_timm.class_name(transform) in from_timm.POINTWISE
-    return is_known and not is_altered(transform)
+    is_known = type(transform) in from_torchvision.POINTWISE or from_timm.class_name(transform) in from_timm.POINTWISE
+    return is_known and not from_torchvision.is_altered(transform)
 
 
 def _flatten(transform: Any) -> Iterator[Any]:
-    if type(transform) in _CONTAINERS and not is_altered(transform):
+    if type(transform) in _CONTAINERS and not from_torchvision.is_altered(transform):
         for part in transform if isinstance(transform, torch.nn.Sequential) else transform.transforms:
             yield from _flatten(part)
     else:
         yield transform
-
-
-def is_altered(transform: Any) -> bool:
-    attributes = getattr(transform, "__dict__", {})
-    if attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks"):
-        return True
-    return any(name in attributes for name in _METHODS) and (
-        type(transform).__module__.startswith(("torchvision.", "torch."))
-    )
 
 
 def _varies_by_pixel(values: Any) -> bool:

@@ -19,29 +19,29 @@ _RESAMPLINGS = {
 
 
 class Unsupported(Exception):
-    """Why a transform cannot be translated, and the remedy, worded to follow the transform's name."""
+    """Says why a transform cannot be translated, and gives the remedy. The text follows the transform's name."""
 
 
-def odd(name: str, value: Any, wanted: str) -> Unsupported:
+def bad_value(name: str, value: Any, wanted: str) -> Unsupported:
     return Unsupported(f"has {name}={value!r}; use {wanted} to run natively")
 
 
 def resampling(value: Any) -> Image.Resampling:
     if value not in _RESAMPLINGS:
-        raise odd("interpolation", value, "nearest, bilinear or bicubic")
+        raise bad_value("interpolation", value, "nearest, bilinear or bicubic")
     return _RESAMPLINGS[value]
 
 
 def resize_filter(value: Any) -> recipe.Filter:
     if not _RESAMPLINGS.get(value):
-        raise odd("interpolation", value, "bilinear or bicubic")
+        raise bad_value("interpolation", value, "bilinear or bicubic")
     return "bicubic" if _RESAMPLINGS[value] == Image.Resampling.BICUBIC else "bilinear"
 
 
 def pad_mode(value: Any) -> recipe.PadMode:
     modes: tuple[recipe.PadMode, ...] = get_args(recipe.PadMode)
     if value not in modes:
-        raise odd("padding_mode", value, "one of torchvision's modes")
+        raise bad_value("padding_mode", value, "one of torchvision's modes")
     return modes[modes.index(value)]
 
 
@@ -50,26 +50,18 @@ def size(value: Any) -> tuple[int, int]:
     return sides[0], sides[-1]
 
 
-def colour(value: Any, channels: int) -> tuple[int, int, int]:
+def colour(value: Any, channels: int) -> recipe.Colour:
     given = value if isinstance(value, Sequence) else [0 if value is None else value]
-    # v2 keeps these as floats.
+    # torchvision's v2 keeps whole numbers as floats.
     numbers = [int(part) if isinstance(part, float) and part.is_integer() else part for part in given]
     parts = whole_numbers("fill", numbers, (1, channels), 0, 255)
     red, green, blue = parts * (3 // len(parts))
     return red, green, blue
 
 
-def fill_of(transform: Any, channels: int) -> tuple[int, int, int]:
-    """Of a torchvision transform. v2 goes by a dict of its own, by type of input."""
-    by_type = getattr(transform, "_fill", None)
-    if by_type is None:
-        return colour(transform.fill, channels)
-    return colour(by_type["others"] if list(by_type) == ["others"] else by_type, channels)
-
-
 def number(name: str, value: Any) -> float:
     if not isinstance(value, Real) or not math.isfinite(value):
-        raise odd(name, value, "a number")
+        raise bad_value(name, value, "a number")
     return float(value)
 
 
@@ -80,7 +72,7 @@ def probability(value: Any) -> float:
 def weights(name: str, value: Any, count: int) -> tuple[float, ...]:
     values = tuple(number(name, each) for each in value)
     if len(values) != count or min(values, default=0) < 0 or not 1e-300 < sum(values) < math.inf:
-        raise odd(name, value, "a weight for each choice, none negative and not all zero,")
+        raise bad_value(name, value, "a weight for each choice, none negative and not all zero,")
     return values
 
 
@@ -89,12 +81,12 @@ def bounds(name: str, value: Any, least: float = 0.0) -> tuple[float, float]:
         low, high = float(value[0]), float(value[1])
         if least <= low <= high < math.inf:
             return low, high
-    raise odd(name, value, f"two numbers from {least:g}, the smaller first,")
+    raise bad_value(name, value, f"two numbers from {least:g}, the smaller first,")
 
 
 def positive_bounds(name: str, value: Any) -> tuple[float, float]:
     if (result := bounds(name, value))[0] == 0:
-        raise odd(name, value, "positive numbers")
+        raise bad_value(name, value, "positive numbers")
     return result
 
 
@@ -105,5 +97,5 @@ def whole(name: str, value: Any, least: int, most: int = _LARGEST_SIDE) -> int:
 def whole_numbers(name: str, value: Any, counts: tuple[int, ...], least: int, most: int = _LARGEST_SIDE) -> list[int]:
     values = list(value) if isinstance(value, Sequence) else [value]
     if len(values) not in counts or not all(isinstance(v, Integral) and least <= int(v) <= most for v in values):
-        raise odd(name, values[0] if len(values) == 1 else value, f"whole numbers from {least} to {most}")
+        raise bad_value(name, values[0] if len(values) == 1 else value, f"whole numbers from {least} to {most}")
     return [int(v) for v in values]

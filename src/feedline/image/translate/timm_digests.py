@@ -1,6 +1,6 @@
-"""`timm_code.digest` of each function of timm's that Feedline stands in for.
+"""Lists `from_timm.digest` of each function of timm's that Feedline stands in for.
 
-Add a digest only after reading the changed function, and passing tests/test_timm.py with that version of timm.
+Add a digest only after you have read the changed function, and tests/image/translate/test_timm.py passes with it.
 """
 
 DIGESTS = {

@@ -13,15 +13,8 @@ from torchvision.transforms import v2
 
 from feedline.errors import ConfigError
 from feedline.image.decoding import to_image
-from feedline.image.translate.recognize import (
-    Transform,
-    Translation,
-    check_callable,
-    flatten,
-    is_altered,
-    name_of,
-    recognize,
-)
+from feedline.image.translate.from_torchvision import is_altered
+from feedline.image.translate.recognize import Transform, Translation, check_callable, flatten, name_of, recognize
 from feedline.sources.arrays.columns import Array, Column, FileView, file_behind, fingerprint_of
 from feedline.sources.arrays.transforms import Arithmetic, Form, form_for, in_form, row_of, translate
 from feedline.sources.images import ImageReader, as_bits

@@ -11,7 +11,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from feedline.image.decoding import to_image
-from feedline.image.translate.recognize import is_altered
+from feedline.image.translate.from_torchvision import is_altered
 from feedline.sources.arrays.columns import Array
 from feedline.sources.protocol import Field
 
