@@ -42,16 +42,17 @@ SHARD_CACHE = CacheFolder(
     "tars-v1", "the members of tar shards", rf"{_KEY}(-\d+)?\.(pages|lock)|{_KEY}\.shard|{_SHORT_KEY}\.manifest"
 )
 REMOTE_CACHE = CacheFolder("objects-v1", "pages of remote shards, up to cache_bytes", rf"{_KEY}-\d+\.page")
+REMOTE_USAGE_FILE = "ledger"  # This file in REMOTE_CACHE counts the bytes that the pages take.
 
 
 def cache_directory() -> str:
-    """`FEEDLINE_CACHE`, else the platform's cache directory. It may not exist yet."""
+    """Return `FEEDLINE_CACHE`, or else the platform's cache directory. It may not exist yet."""
     chosen = os.environ.get("FEEDLINE_CACHE") or platformdirs.user_cache_dir("feedline")
     return os.path.abspath(os.path.expanduser(chosen))
 
 
 def cache_limit() -> int:
-    """`FEEDLINE_CACHE_BYTES`, else 16 GB."""
+    """Return `FEEDLINE_CACHE_BYTES`, or else 16 GB."""
     text = os.environ.get("FEEDLINE_CACHE_BYTES") or str(_DEFAULT_LIMIT)
     try:
         return max(int(float(text)), 0)

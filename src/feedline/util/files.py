@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import math
 import os
 import secrets
 import threading
@@ -9,14 +10,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
-_POLL_SECONDS = 0.003
+_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.003, 0.02
 _HEARTBEAT_SECONDS = 1.0
 _SILENCE_SECONDS = 20.0
 
 
 @contextlib.contextmanager
 def atomic_write(path: str | os.PathLike[str], *, sync: bool = False) -> Iterator[BinaryIO]:
-    """A file that replaces `path` when the block ends, and is discarded if the block raises.
+    """Give a file that replaces `path` when the block ends, and is discarded if the block raises.
 
     Pass `sync=True` unless the contents carry a checksum that would show a file torn by a crash.
     """
@@ -35,7 +36,7 @@ def atomic_write(path: str | os.PathLike[str], *, sync: bool = False) -> Iterato
 
 
 def draft_pattern(name_pattern: str) -> str:
-    """The regular expression for what `atomic_write` leaves of such a file if its process is killed."""
+    """Return the regular expression for what `atomic_write` leaves of such a file if its process is killed."""
     return rf"\.(?:{name_pattern})\.[0-9a-f]{{32}}"
 
 
@@ -44,13 +45,13 @@ def remove(path: str | os.PathLike[str]) -> bool:
     try:
         os.unlink(path)
     except OSError as error:
-        return isinstance(error, FileNotFoundError)
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
     return True
 
 
 @contextlib.contextmanager
 def locked(
-    descriptor: int, seconds: float, *, give_up: Callable[[], bool] = lambda: False, inherited: bool = False
+    descriptor: int, seconds: float, *, give_up: Callable[[], bool] | None = None, inherited: bool = False
 ) -> Iterator[bool]:
     """Hold a file's exclusive lock, and tell whether it came within `seconds`. A killed process gives it up.
 
@@ -58,15 +59,20 @@ def locked(
     process and not to the descriptor, so it does not keep this process's other threads out.
     """
     lock = fcntl.lockf if inherited else fcntl.flock
-    deadline, is_held = time.monotonic() + seconds, False
+    busy = [BlockingIOError, PermissionError] if inherited else [BlockingIOError]  # POSIX lets lockf raise either.
+    # A wait without an end is left to the kernel, which hands a busy lock over at once.
+    mode = fcntl.LOCK_EX if seconds == math.inf and give_up is None else fcntl.LOCK_EX | fcntl.LOCK_NB
+    began, is_held = time.monotonic(), False
     try:
         while True:
-            with contextlib.suppress(BlockingIOError, PermissionError):
-                lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with contextlib.suppress(*busy):
+                lock(descriptor, mode)
                 is_held = True
-            if is_held or time.monotonic() >= deadline or give_up():
+            waited = time.monotonic() - began
+            if is_held or waited >= seconds or (give_up is not None and give_up()):
                 break
-            time.sleep(_POLL_SECONDS)
+            # A long wait polls less often, since many ranks may be asking one file server.
+            time.sleep(min(max(_POLL_SECONDS, waited / 50), _SLOWEST_POLL_SECONDS))
         yield is_held
     finally:
         # Closing the file would not release the lock if a child that was forked meanwhile has the descriptor.
@@ -87,7 +93,7 @@ def building(lock_path: str) -> Iterator[None]:
             descriptor = os.open(lock_path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             stack.callback(os.close, descriptor)
             with contextlib.ExitStack() as attempt:
-                is_held = attempt.enter_context(locked(descriptor, float("inf"), give_up=_silence_of(descriptor)))
+                is_held = attempt.enter_context(locked(descriptor, math.inf, give_up=_silence_of(descriptor)))
                 if is_held and os.fstat(descriptor).st_nlink:  # A builder deletes the file when it has finished.
                     stack.enter_context(attempt.pop_all())
                     stack.callback(remove, lock_path)
@@ -96,7 +102,7 @@ def building(lock_path: str) -> Iterator[None]:
 
 
 def _silence_of(descriptor: int) -> Callable[[], bool]:
-    """A function that tells whether the file's builder has stopped touching it."""
+    """Return a function that tells whether the file's builder has stopped touching it."""
     beat, heard_at = 0, time.monotonic()
 
     def is_silent() -> bool:

@@ -1,4 +1,4 @@
-"""Where the time of making a batch goes. Each moment of a recording belongs to one stage, the innermost."""
+"""Measures where the time of making a batch goes. Each moment of a recording counts for the innermost stage only."""
 
 import functools
 import threading
@@ -12,48 +12,42 @@ _Result = TypeVar("_Result")
 STAGES = ("read", "decode", "transform", "collate", "dataset")
 READ, DECODE, TRANSFORM, COLLATE, DATASET, INDEX_HITS, INDEX_MISSES = range(len(STAGES) + 2)
 
-Costs = list[float]  # the seconds of each stage, then the two counts
+Costs = list[float]  # The list holds the seconds of each stage, and then the two counts.
 
 
 def no_costs() -> Costs:
     return [0.0] * (INDEX_MISSES + 1)
 
 
-class _Stopwatch:
-    __slots__ = ("costs", "since", "stage")
+class Recording:
+    """Times this thread during a `with` block. The costs that it gives are complete when the block ends."""
+
+    __slots__ = ("_outer", "costs", "since", "stage")
 
     def __init__(self, stage: int) -> None:
-        self.costs, self.stage, self.since = no_costs(), stage, perf_counter()
+        self._outer, self.costs, self.stage, self.since = _current.recording, no_costs(), stage, perf_counter()
+
+    def __enter__(self) -> Costs:
+        _current.recording = self
+        return self.costs
+
+    def __exit__(self, *exception: object) -> None:
+        self.switch(READ)
+        _current.recording = self._outer
 
     def switch(self, stage: int) -> int:
+        """Count the time from now on as `stage`, and return the previous stage."""
         now, previous = perf_counter(), self.stage
         self.costs[previous] += now - self.since
         self.stage, self.since = stage, now
         return previous
 
 
-class _Current(threading.local):
-    stopwatch: _Stopwatch | None = None
+class _ThreadRecording(threading.local):
+    recording: Recording | None = None
 
 
-_current = _Current()
-
-
-class Recording:
-    """Times this thread from `with` on, and gives the costs, which are complete at the end of the block."""
-
-    __slots__ = ("_outer", "_stopwatch")
-
-    def __init__(self, stage: int) -> None:
-        self._outer, self._stopwatch = _current.stopwatch, _Stopwatch(stage)
-
-    def __enter__(self) -> Costs:
-        _current.stopwatch = self._stopwatch
-        return self._stopwatch.costs
-
-    def __exit__(self, *exception: object) -> None:
-        self._stopwatch.switch(READ)
-        _current.stopwatch = self._outer
+_current = _ThreadRecording()
 
 
 def spent_on(stage: int) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
@@ -62,13 +56,13 @@ def spent_on(stage: int) -> Callable[[Callable[_Arguments, _Result]], Callable[_
     def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         @functools.wraps(function)
         def timed(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
-            if (stopwatch := _current.stopwatch) is None:
+            if (recording := _current.recording) is None:
                 return function(*arguments, **options)
-            previous = stopwatch.switch(stage)
+            previous = recording.switch(stage)
             try:
                 return function(*arguments, **options)
             finally:
-                stopwatch.switch(previous)
+                recording.switch(previous)
 
         return timed
 
@@ -76,10 +70,10 @@ def spent_on(stage: int) -> Callable[[Callable[_Arguments, _Result]], Callable[_
 
 
 def note_native(read: float, decode: float, hits: int, misses: int) -> None:
-    """Split up a call into the extension, which the stopwatch sees as one piece of the current stage."""
-    if (stopwatch := _current.stopwatch) is not None:
-        costs = stopwatch.costs
-        costs[stopwatch.stage] -= read + decode
+    """Move the seconds that a native call spent reading and decoding from the current stage to their own."""
+    if (recording := _current.recording) is not None:
+        costs = recording.costs
+        costs[recording.stage] -= read + decode
         costs[READ] += read
         costs[DECODE] += decode
         costs[INDEX_HITS] += hits
