@@ -20,7 +20,8 @@ from feedline.errors import ConfigError, WorkerError
 from feedline.runtime import read_ahead
 from feedline.sources.tars.dataset import TarReader
 from feedline.sources.tars.published import publish
-from feedline.storage import Storage, StorageError, obstore_client, prefetch
+from feedline.storage import Storage, StorageError, obstore_client
+from feedline.util import threads
 
 # ruff: noqa: F811
 
@@ -208,7 +209,7 @@ def test_an_outage_is_raised_and_never_replaced_and_the_epoch_can_go_on(
 
 @pytest.mark.parametrize("name", ["threads", "processes"])
 def test_a_stall_meets_the_timeout_which_names_the_shard_and_closing_does_not_wait(remote, server, name, monkeypatch):
-    monkeypatch.setattr(prefetch, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(threads, "_PATIENCE_SECONDS", 0.05)
     (transform, engine), before = ENGINES[name], running()
     with Loader(remote(transform), 32, **BLOCKS, timeout=1, **engine) as loader:
         server.fault = lambda request: "stall"
@@ -219,7 +220,7 @@ def test_a_stall_meets_the_timeout_which_names_the_shard_and_closing_does_not_wa
 
 
 def test_if_planning_fails_the_batches_are_read_directly(remote, local, monkeypatch):
-    monkeypatch.setattr(TarReader, "spans", lambda *_: 1 / 0)
+    monkeypatch.setattr(TarReader, "_ranges", lambda *_: 1 / 0)
     assert epochs(remote(), **BLOCKS) == epochs(Tars(local, augment(8)), **BLOCKS)
     errors = []
     monkeypatch.setattr(threading, "excepthook", errors.append)
@@ -310,5 +311,5 @@ def test_the_relay_is_started_again_if_it_is_killed_and_explains_what_it_cannot_
         with pytest.raises(ConfigError, match="cannot be pickled"):
             Storage(server.options(credential_provider=lambda: None)).get("s3://bucket/000.tar")
     finally:
-        helper.door.close()
+        helper.control.close()
     assert helper.process.wait() == os.EX_OK

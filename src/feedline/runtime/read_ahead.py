@@ -1,4 +1,8 @@
-"""Looks through a rank's upcoming steps, and has their remote bytes fetched before the engine wants them."""
+"""Looks through a rank's upcoming steps, and has their remote bytes fetched before the engine wants them.
+
+A planner thread asks the reader where the samples are, a group of steps at a time. It merges their byte ranges into a
+few large reads, and queues those with a `Fetcher`.
+"""
 
 import itertools
 import threading
@@ -18,30 +22,28 @@ from feedline.sources.protocol import RangeFinder
 from feedline.storage import Storage, StoredObject
 from feedline.storage.prefetch import Fetcher, PrefetchedBytes, QueuedRead, RangeRead, SampleRange
 
-_SLICE_SAMPLES = 512  # are located at a time
-_LARGEST_STRETCH = 5 << 27  # bytes: a round of 64 lanes on one rank, and some to spare
+_SLICE_SAMPLES = 512  # The reader is asked about this many samples at a time.
+_MAX_GROUP_BYTES = 5 << 27  # This holds a round of 64 lanes on one rank, with some to spare.
 _SMALLEST_BUDGET, _LARGEST_BUDGET = 1 << 27, 1 << 30
-_MOST_SAMPLES_AHEAD = 1 << 16  # planned, beyond the stretch in use
-_EPOCH_BUDGETS = 10  # the next epoch may never come, so it is started early only where that would waste under a tenth
-
-
+_MAX_SAMPLES_AHEAD = 1 << 16  # Planning pauses when it is this far ahead of the engine.
+_EPOCH_BUDGETS = 10  # The next epoch may never come, so it starts early only if that would waste under a tenth of one.
 _LONGEST_READ = 1 << 22
-_LONGEST_GAP = 1 << 16  # of headers and unwanted members, between samples that follow each other
-_CHEAP_GAP = 32  # between any two samples, a gap is read too if it is this many times shorter than the second
+_LONGEST_GAP = 1 << 16  # Between consecutive samples, this many bytes of headers and unwanted members are read too.
+_CHEAP_GAP = 32  # Between any two samples, a gap is read too if it is this many times shorter than the second.
 
 
 @dataclass(frozen=True)
 class RangeTable:
-    """A row for each span."""
+    """A table with a row for each byte range. `objects` holds the numbers that `ReadAhead` gives to stored objects."""
 
     steps: Indices
     samples: Indices
-    sources: Indices
+    objects: Indices
     starts: Indices
     stops: Indices
 
     @staticmethod
-    def joining(tables: list["RangeTable"]) -> "RangeTable":
+    def concatenate(tables: list["RangeTable"]) -> "RangeTable":
         if not tables:
             return RangeTable(*np.empty((5, 0), np.int64))
         return RangeTable(*map(np.concatenate, zip(*(vars(table).values() for table in tables), strict=True)))
@@ -55,35 +57,41 @@ class RangeTable:
 
 
 def merge(table: RangeTable) -> tuple[RangeTable, Indices]:
-    """The table in the order of the bytes, and the row at which each read begins."""
-    table = table[np.lexsort((table.stops, table.starts, table.sources))]
+    """Join ranges into a few large reads that hold little else.
+
+    Return the table sorted by object and offset, and the row at which each read begins.
+    """
+    table = table[np.lexsort((table.stops, table.starts, table.objects))]
     count = len(table.starts)
     if not count:
         return table, np.empty(0, np.int64)
     gaps = table.starts[1:] - table.stops[:-1]
     are_neighbours = (np.abs(np.diff(table.samples)) <= 1) & (gaps <= _LONGEST_GAP)
     is_cheap = gaps * _CHEAP_GAP <= table.stops[1:] - table.starts[1:]
-    begins = np.concatenate([[True], (np.diff(table.sources) != 0) | ~(are_neighbours | is_cheap)])
-    run_starts = table.starts[np.maximum.accumulate(np.where(begins, np.arange(count), 0))]
-    begins[1:] |= np.diff((table.starts - run_starts) // _LONGEST_READ) != 0
+    begins = np.concatenate([[True], (np.diff(table.objects) != 0) | ~(are_neighbours | is_cheap)])
+    read_starts = table.starts[np.maximum.accumulate(np.where(begins, np.arange(count), 0))]
+    begins[1:] |= np.diff((table.starts - read_starts) // _LONGEST_READ) != 0
     return table, np.flatnonzero(begins)
 
 
-class _Stretch(NamedTuple):
+class _StepGroup(NamedTuple):
     table: RangeTable
-    stop: int  # the number of the step after it
+    stop: int  # This is the number of the first step after the group.
 
 
 class ReadAhead:
-    """Serves the steps from one place on, in order. Its threads never refer back to the feed."""
+    """Gives the prefetched bytes of each step in turn, from a position on.
+
+    Its threads never refer to its owner, so that the owner can be garbage collected while they run.
+    """
 
     def __init__(self, find_ranges: RangeFinder, plan: Plan, epoch: int, position: int, outlives_epoch: bool) -> None:
         self._find_ranges, self._plan, self._outlives_epoch = find_ranges, plan, outlives_epoch
         self._fetcher = Fetcher()
-        self._supplies: dict[int, PrefetchedBytes] = {}  # those that only one of the feed and the planner has had
-        self._sources: dict[tuple[Storage, StoredObject], int] = {}
-        self._source_list: list[tuple[Storage, StoredObject]] = []
-        self._planned = 0  # steps
+        self._unpaired: dict[int, PrefetchedBytes] = {}
+        self._object_numbers: dict[tuple[Storage, StoredObject], int] = {}
+        self._objects: list[tuple[Storage, StoredObject]] = []
+        self._planned_steps = 0
         self._has_failed = False
         self._planner = threading.Thread(target=self._run, args=(epoch, position), name="feedline-plan", daemon=True)
         self._planner.start()
@@ -91,26 +99,27 @@ class ReadAhead:
     def next_prefetched(self) -> PrefetchedBytes:
         fetcher = self._fetcher
         with fetcher.changed:
-            supply = self._supply(fetcher.asked)
-            supply.is_planned |= self._has_failed
-            fetcher.asked += 1
+            prefetched = self._prefetched_for(fetcher.requested_steps)
+            prefetched.is_planned |= self._has_failed
+            fetcher.requested_steps += 1
             fetcher.dispatch()
-        return supply
+        return prefetched
 
     def note_done(self) -> None:
-        """The earliest step under way no longer needs its bytes."""
+        """Note that the earliest unfinished step no longer needs its bytes."""
         with self._fetcher.changed:
-            self._fetcher.done += 1
+            self._fetcher.finished_steps += 1
             self._fetcher.dispatch()
 
     def close(self) -> None:
         self._fetcher.close(self._planner)
-        self._supplies.clear()
+        self._unpaired.clear()
 
-    def _supply(self, number: int) -> PrefetchedBytes:
-        if number in self._supplies:
-            return self._supplies.pop(number)
-        return self._supplies.setdefault(number, PrefetchedBytes(self._fetcher.wait, self._fetcher.quit))
+    def _prefetched_for(self, number: int) -> PrefetchedBytes:
+        """Return a step's bytes. The owner and the planner each ask once, in either order, and get the same object."""
+        if number in self._unpaired:
+            return self._unpaired.pop(number)
+        return self._unpaired.setdefault(number, PrefetchedBytes(self._fetcher.wait, self._fetcher.quit))
 
     def _run(self, epoch: int, position: int) -> None:
         fetcher = self._fetcher
@@ -118,46 +127,49 @@ class ReadAhead:
             while not fetcher.quit.is_set():
                 nbytes = self._plan_epoch(self._plan.steps(epoch, position))
                 if not self._outlives_epoch or nbytes <= _EPOCH_BUDGETS * fetcher.budget:
-                    fetcher.wait(lambda: fetcher.asked > self._planned)
+                    fetcher.wait(lambda: fetcher.requested_steps > self._planned_steps)
                 epoch, position = epoch + 1, 0
         finally:
-            with fetcher.changed:  # whatever went wrong, batches are still made, by direct reads
+            with fetcher.changed:  # Whatever went wrong, batches can still be made by direct reads.
                 self._has_failed = True
-                for supply in list(self._supplies.values()):
-                    supply.is_planned = True
+                for prefetched in list(self._unpaired.values()):
+                    prefetched.is_planned = True
                 fetcher.changed.notify_all()
 
     def _plan_epoch(self, steps: Iterator[Step]) -> int:
-        """A read that a stretch needs takes along its neighbours in the next, so a block is one read wherever cut."""
+        """Queue an epoch's reads, and return the number of bytes that its samples need.
+
+        Adjacent reads are merged across groups of steps, so that each block is fetched once.
+        """
         fetcher, reach = self._fetcher, -(-_round_length(self._plan.order.picker) // self._plan.ranks)
-        most_steps_ahead = max(1, _MOST_SAMPLES_AHEAD // self._plan.batch_size)
-        stretches = self._stretches(steps, reach)
-        early: dict[int, list[SampleRange]] = {}  # of steps that are not yet planned in full
-        stretch, total = next(stretches, None), 0
-        while stretch is not None and not fetcher.quit.is_set():
-            following = next(stretches, None) if reach else None
-            table = RangeTable.joining([stretch.table, following.table]) if following else stretch.table
-            orders, rest = self._orders(table, stretch.stop, early)
+        max_steps_ahead = max(1, _MAX_SAMPLES_AHEAD // self._plan.batch_size)
+        groups = self._groups(steps, reach)
+        early: dict[int, list[SampleRange]] = {}  # These ranges belong to steps that are not yet fully planned.
+        group, total = next(groups, None), 0
+        while group is not None and not fetcher.quit.is_set():
+            following = next(groups, None) if reach else None
+            table = RangeTable.concatenate([group.table, following.table]) if following else group.table
+            reads, rest = self._plan_reads(table, group.stop, early)
             total += table.nbytes - rest.nbytes
             with fetcher.changed:
-                for number in range(self._planned, stretch.stop):
-                    _stock(self._supply(number), early.pop(number, []))
-                self._planned = stretch.stop
+                for number in range(self._planned_steps, group.stop):
+                    self._prefetched_for(number).set_ranges(early.pop(number, []))
+                self._planned_steps = group.stop
                 fetcher.budget = min(max(fetcher.budget, table.nbytes, _SMALLEST_BUDGET), _LARGEST_BUDGET)
-                fetcher.add(orders)
-            del orders
+                fetcher.add(reads)
+            del reads
             fetcher.wait(
                 lambda: (
-                    fetcher.asked >= self._planned
-                    or (fetcher.is_running_low and self._planned - fetcher.asked < most_steps_ahead)
+                    fetcher.requested_steps >= self._planned_steps
+                    or (fetcher.is_running_low and self._planned_steps - fetcher.requested_steps < max_steps_ahead)
                 )
             )
-            stretch = _Stretch(rest, following.stop) if following else next(stretches, None)
+            group = _StepGroup(rest, following.stop) if following else next(groups, None)
         return total
 
-    def _stretches(self, steps: Iterator[Step], reach: int) -> Iterator[_Stretch]:
-        """Runs of steps with at least `reach` samples, unless they would take too much memory."""
-        number, samples, nbytes, tables = self._planned, 0, 0, []
+    def _groups(self, steps: Iterator[Step], reach: int) -> Iterator[_StepGroup]:
+        """Yield groups of steps with at least `reach` samples each, or fewer if those would take too much memory."""
+        number, samples, nbytes, tables = self._planned_steps, 0, 0, []
         slice_steps = max(1, _SLICE_SAMPLES // self._plan.batch_size)
         while not self._fetcher.quit.is_set() and (some := list(itertools.islice(steps, slice_steps))):
             table = self._locate(some, number)
@@ -165,9 +177,9 @@ class ReadAhead:
             tables.append(table)
             for step, size in zip(some, sizes, strict=True):
                 number, samples, nbytes = number + 1, samples + len(step.indices), nbytes + size
-                if samples >= max(reach, _SLICE_SAMPLES) or nbytes >= _LARGEST_STRETCH or not step.steps_left:
-                    table = RangeTable.joining(tables)
-                    yield _Stretch(table[table.steps < number], number)
+                if samples >= max(reach, _SLICE_SAMPLES) or nbytes >= _MAX_GROUP_BYTES or not step.steps_left:
+                    table = RangeTable.concatenate(tables)
+                    yield _StepGroup(table[table.steps < number], number)
                     samples, nbytes, tables = 0, 0, [table[table.steps >= number]]
 
     def _locate(self, steps: list[Step], first: int) -> RangeTable:
@@ -175,29 +187,34 @@ class ReadAhead:
         numbers = np.repeat(np.arange(first, first + len(steps)), [len(step.indices) for step in steps])
         try:
             found = self._find_ranges(indices)
-        except Exception:  # reading the sample raises it again, in its turn and with its name
+        except Exception:  # Reading the sample raises the error again, in its turn and with the sample's name.
             found = []
         tables = []
-        for spans in found:
-            objects, which = np.unique(spans.numbers, return_inverse=True)
-            sources = np.array([self._number(spans.storage, spans.objects[each]) for each in objects], np.int64)
-            starts, stops = spans.starts.astype(np.int64), spans.stops.astype(np.int64)
-            table = RangeTable(numbers[spans.rows], indices[spans.rows], sources[which], starts, stops)
-            tables.append(table[(table.sources >= 0) & (stops > starts)])
-        return RangeTable.joining(tables)
+        for ranges in found:
+            distinct, which = np.unique(ranges.numbers, return_inverse=True)
+            objects = np.array(
+                [self._object_number(ranges.storage, ranges.objects[each]) for each in distinct], np.int64
+            )
+            starts, stops = ranges.starts.astype(np.int64), ranges.stops.astype(np.int64)
+            table = RangeTable(numbers[ranges.rows], indices[ranges.rows], objects[which], starts, stops)
+            tables.append(table[(table.objects >= 0) & (stops > starts)])
+        return RangeTable.concatenate(tables)
 
-    def _number(self, storage: Storage, source: StoredObject) -> int:
-        if not source.is_remote:
+    def _object_number(self, storage: Storage, stored: StoredObject) -> int:
+        if not stored.is_remote:
             return -1
-        number = self._sources.setdefault((storage, source), len(self._source_list))
-        if number == len(self._source_list):
-            self._source_list.append((storage, source))
+        number = self._object_numbers.setdefault((storage, stored), len(self._objects))
+        if number == len(self._objects):
+            self._objects.append((storage, stored))
         return number
 
-    def _orders(
-        self, table: RangeTable, stop: int, shares: dict[int, list[SampleRange]]
+    def _plan_reads(
+        self, table: RangeTable, stop: int, by_step: dict[int, list[SampleRange]]
     ) -> tuple[list[QueuedRead], RangeTable]:
-        """The reads that steps before `stop` need, and the spans that they leave out. Each step's `shares` grow."""
+        """Return the reads that the steps before `stop` need, and the rows that those reads do not cover.
+
+        The ranges that they do cover are added to `by_step`.
+        """
         table, begins = merge(table)
         if not len(begins):
             return [], table
@@ -205,26 +222,21 @@ class ReadAhead:
         firsts, lasts = np.minimum.reduceat(table.steps, begins), np.maximum.reduceat(table.steps, begins)
         stops = np.maximum.reduceat(table.stops, begins)
         rows = list(zip(*(column.tolist() for column in vars(table).values()), strict=True))
-        orders = []
+        reads = []
         for read in np.argsort(firsts, kind="stable")[: np.count_nonzero(firsts < stop)].tolist():
-            storage, source = self._source_list[table.sources[begins[read]]]
-            fetch = RangeRead(source, int(table.starts[begins[read]]), int(stops[read]))
-            orders.append(QueuedRead(int(firsts[read]), int(lasts[read]), storage.fetch, fetch))
+            storage, stored = self._objects[table.objects[begins[read]]]
+            merged = RangeRead(stored, int(table.starts[begins[read]]), int(stops[read]))
+            reads.append(QueuedRead(int(firsts[read]), int(lasts[read]), storage.fetch, merged))
             for step, sample, _, start, end in rows[begins[read] : ends[read]]:
-                shares.setdefault(step, []).append(SampleRange(start, end, fetch, sample))
-        return orders, table[np.repeat(firsts >= stop, ends - begins)]
-
-
-def _stock(supply: PrefetchedBytes, shares: list[SampleRange]) -> None:
-    for share in sorted(shares, key=lambda share: share[:2]):
-        supply.shares.setdefault(share.fetch.source, []).append(share)
-    supply.is_planned = True
+                by_step.setdefault(step, []).append(SampleRange(start, end, merged, sample))
+        return reads, table[np.repeat(firsts >= stop, ends - begins)]
 
 
 def _round_length(picker: Picker | None) -> int:
-    """Within how many positions all samples of a block come; 0 if the order has no blocks."""
+    """Return the number of positions within which all samples of a block come, or 0 if the order has no blocks."""
     if isinstance(picker, Quotas):
         lengths = zip(map(_round_length, picker.parts), picker.weights, strict=True)
         longest = max(length * sum(picker.weights) // weight for length, weight in lengths)
-        return min(longest, 4 * sum(map(_round_length, picker.parts)))  # a rare part is not worth looking far for
+        # A rare part of a mix is not worth looking far ahead for.
+        return min(longest, 4 * sum(map(_round_length, picker.parts)))
     return picker.round_length if isinstance(picker, Blocks) else 0

@@ -1,15 +1,12 @@
-"""Bytes from local files and object stores. Nothing here imports torch, and obstore is imported for the first URL.
+"""Reads bytes from local files and object stores. Nothing here imports torch, and the first URL imports obstore.
 
-    storage = Storage(storage_options, cache_bytes)     # picklable; safe on any thread and after a fork
+    storage = Storage(storage_options, cache_bytes)
     objects = storage.expand("s3://bucket/train-{0000..0999}.tar")
-    data = storage.read(objects[0], start, stop)        # of that version, or a StorageError
-    with storage.open(objects[0]) as file: ...          # seekable and buffered, for scanning
-    storage.put(url, data); storage.get(url)            # small files, whole or not at all
+    data = storage.read(objects[0], start, stop)
 
-Read-ahead. A `Reader` whose samples lie in remote objects sets `is_remote` and answers `spans(indices)` with where
-their bytes lie. The loader fetches those ahead of time. `fill`, `shape_of` and `sample` just call `storage.read`, on
-the thread that they were called on, for a span or any part of one: it returns what was fetched ahead for the batch,
-in a worker process too, and otherwise reads directly. `spans` is called on a background thread, and may be slow.
+A reader whose samples lie in remote objects describes them as `ByteRanges`, and `runtime/read_ahead.py` fetches those
+ahead of time. The reader itself just calls `Storage.read`, on the thread that it was called on, for a range or any part
+of one. It gets the bytes that were prefetched for the batch, in a worker process too. Other bytes are read directly.
 """
 
 import io
@@ -21,13 +18,21 @@ from functools import partial
 from numbers import Real
 from typing import Any, BinaryIO, NamedTuple
 
-import feedline.storage.local as local
 from feedline.errors import ConfigError
 from feedline.sampling.permutation import Indices
 from feedline.storage.disk_cache import DiskCache
-from feedline.storage.objects import StorageError, StoredObject, check_path, expand_braces, is_url, shown, tidied
+from feedline.storage.local import find_files, open_file, read_file, read_range, write_file
+from feedline.storage.objects import (
+    StorageError,
+    StoredObject,
+    check_path,
+    collapse_slashes,
+    expand_braces,
+    is_url,
+    shown,
+)
 from feedline.storage.prefetch import current
-from feedline.storage.remote import Remote, find
+from feedline.storage.remote import Remote, find_objects
 
 __all__ = ["ByteRanges", "Storage", "StorageError", "StoredObject", "check_path", "is_url", "shown"]
 
@@ -38,22 +43,24 @@ _SCAN_BYTES = 1 << 23
 
 
 class Storage:
+    """The one way to reach stored bytes. It can be pickled, and it is safe on any thread and after a fork."""
+
     def __init__(self, storage_options: Mapping[str, Any] | None = None, cache_bytes: float = 0) -> None:
         if isinstance(cache_bytes, bool) or not isinstance(cache_bytes, Real) or not 0 <= float(cache_bytes) < 2**63:
             raise ConfigError(f"cache_bytes={cache_bytes!r} is not a number of bytes; write it like 200e9, or use 0.")
-        self._remote: Remote = Remote(storage_options)
-        self._pages: DiskCache | None = DiskCache(int(cache_bytes)) if cache_bytes else None
+        self._remote = Remote(storage_options)
+        self._pages = DiskCache(int(cache_bytes)) if cache_bytes else None
 
     def expand(self, pattern: Pattern, inside: str = "*.tar") -> list[StoredObject]:
-        """Lists and braces keep the order written; a glob is sorted; a folder stands for the `inside` in it.
+        """Return the objects that a pattern names. A name or glob that matches nothing is an error.
 
-        A name or glob that matches nothing is an error.
+        Lists and braces keep their order, and a glob's matches are sorted. A folder stands for the glob `inside` in it.
         """
-        names = [tidied(name) for each in _listed(pattern) for name in expand_braces(each)]
-        remote = find(self._remote, [name for name in names if is_url(name)], inside)
+        names = [collapse_slashes(name) for each in _as_names(pattern) for name in expand_braces(each)]
+        remote = find_objects(self._remote, [name for name in names if is_url(name)], inside)
         objects = []
         for name in names:
-            if not (found := remote[name] if is_url(name) else local.find(name, inside)):
+            if not (found := remote[name] if is_url(name) else find_files(name, inside)):
                 raise ConfigError(
                     f"Nothing was found at {shown(name)}; check the name, and the ends of any range. A folder stands "
                     f"for the {inside} directly in it."
@@ -63,49 +70,49 @@ class Storage:
         return objects
 
     def find(self, address: str) -> StoredObject | None:
-        """The object with just this name, if there is one."""
+        """Return the object with exactly this name, if there is one."""
         if is_url(address):
             found = self._remote.head(address)
             self._adopt([found] if found else [])
             return found
-        return local.find(address, "")[0] if os.path.isfile(address) else None
+        return find_files(address, "")[0] if os.path.isfile(address) else None
 
-    def read(self, source: StoredObject, start: int, stop: int) -> bytes | memoryview:
-        """Exactly these bytes of this version. A memoryview is read-only."""
-        if not 0 <= start <= stop <= source.size:
-            raise ValueError(f"bytes {start} to {stop} are not within the {source.size} of {source.url}")
-        if not source.is_remote:
-            return local.read(source, start, stop)
+    def read(self, stored: StoredObject, start: int, stop: int) -> bytes | memoryview:
+        """Return these bytes of this version of the object, or raise StorageError. A memoryview is read-only."""
+        if not 0 <= start <= stop <= stored.size:
+            raise ValueError(f"bytes {start} to {stop} are not within the {stored.size} of {stored.url}")
+        if not stored.is_remote:
+            return read_range(stored, start, stop)
         if start == stop:
             return b""
-        if (supply := current.supply) is None:
-            return self.fetch(source, start, stop)
-        return supply.read(source, start, stop) or self.fetch(source, start, stop, supply.quit)
+        if (prefetched := current.prefetched) is None:
+            return self.fetch(stored, start, stop)
+        return prefetched.read(stored, start, stop) or self.fetch(stored, start, stop, prefetched.quit)
 
     def fetch(
-        self, source: StoredObject, start: int, stop: int, quit: threading.Event | None = None
+        self, stored: StoredObject, start: int, stop: int, quit: threading.Event | None = None
     ) -> bytes | memoryview:
-        """A remote object's bytes, from the disk cache or the server. `quit` ends the retries."""
-        if self._pages is None or not source.version:
-            return self._remote.read(source, start, stop, quit)
-        return self._pages.read(source, start, stop, partial(self._remote.read, source, quit=quit), quit)
+        """Return a remote object's bytes from the disk cache or the server. Setting `quit` ends the retries."""
+        if self._pages is None or not stored.version:
+            return self._remote.read(stored, start, stop, quit)
+        return self._pages.read(stored, start, stop, partial(self._remote.read, stored, quit=quit), quit)
 
-    def open(self, source: StoredObject) -> AbstractContextManager[BinaryIO]:
-        """A seekable file of this version, which reads a remote object in large pieces."""
-        if not source.is_remote:
-            return local.opened(source)
-        return io.BufferedReader(_RemoteFile(self, source), _SCAN_BYTES)
+    def open(self, stored: StoredObject) -> AbstractContextManager[BinaryIO]:
+        """Open this version as a seekable file. A remote object is read in large pieces, which suits a scan."""
+        if not stored.is_remote:
+            return open_file(stored)
+        return io.BufferedReader(_RemoteFile(self, stored), _SCAN_BYTES)
 
     def get(self, address: str) -> bytes | None:
-        """A small file, or None if there is none."""
-        return self._remote.get(address) if is_url(address) else local.get(address)
+        """Return the whole of a small file, or None if it does not exist."""
+        return self._remote.get(address) if is_url(address) else read_file(address)
 
     def put(self, address: str, data: bytes) -> None:
-        """Write a small file. Others see all of it or none."""
+        """Write a small file. Other readers see either all of it or none of it."""
         if is_url(address):
             self._remote.put(address, data)
         else:
-            local.put(address, data)
+            write_file(address, data)
 
     def _adopt(self, objects: list[StoredObject]) -> None:
         if self._pages is not None and (remote := [each for each in objects if each.is_remote]):
@@ -113,12 +120,12 @@ class Storage:
 
 
 class ByteRanges(NamedTuple):
-    """Where samples lie: the k-th is bytes `starts[k]` to `stops[k]` of `objects[numbers[k]]`.
+    """Where some samples are stored. Range k is the bytes from `starts[k]` to `stops[k]` of `objects[numbers[k]]`.
 
-    `rows[k]` is its place among the indices that were asked about. A sample may have several spans, or none.
+    It belongs to the sample at `rows[k]` among those that were asked about. A sample may have several ranges, or none.
     """
 
-    storage: "Storage"
+    storage: Storage
     objects: Sequence[StoredObject]
     rows: Indices
     numbers: Indices
@@ -127,8 +134,8 @@ class ByteRanges(NamedTuple):
 
 
 class _RemoteFile(io.RawIOBase):
-    def __init__(self, storage: Storage, source: StoredObject) -> None:
-        self._storage, self._source, self._place = storage, source, 0
+    def __init__(self, storage: Storage, stored: StoredObject) -> None:
+        self._storage, self._stored, self._offset = storage, stored, 0
 
     def readable(self) -> bool:
         return True
@@ -137,19 +144,19 @@ class _RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._place = offset + (0, self._place, self._source.size)[whence]
-        return self._place
+        self._offset = offset + (0, self._offset, self._stored.size)[whence]
+        return self._offset
 
     def readinto(self, target: Any) -> int:
-        count = min(len(target), self._source.size - self._place)
+        count = min(len(target), self._stored.size - self._offset)
         if count <= 0:
             return 0
-        target[:count] = self._storage.read(self._source, self._place, self._place + count)
-        self._place += count
+        target[:count] = self._storage.read(self._stored, self._offset, self._offset + count)
+        self._offset += count
         return count
 
 
-def _listed(pattern: Any) -> list[str]:
+def _as_names(pattern: Any) -> list[str]:
     several = isinstance(pattern, Iterable) and not isinstance(pattern, str | bytes | Mapping)
     patterns = list(pattern) if several else [pattern]
     if not patterns or not all(isinstance(each, str | os.PathLike) and os.fspath(each) for each in patterns):
@@ -157,4 +164,4 @@ def _listed(pattern: Any) -> list[str]:
     names = [os.fsdecode(each).removeprefix("file://") for each in patterns]
     for name in names:
         check_path(name)
-    return sorted(names) if isinstance(pattern, set | frozenset) else names  # a set's order differs between ranks
+    return sorted(names) if isinstance(pattern, set | frozenset) else names  # A set's order differs between ranks.

@@ -1,18 +1,18 @@
-"""Files on a mounted file system."""
+"""Finds, reads and writes files on a mounted file system."""
 
 import contextlib
 import errno
 import glob
 import os
 import stat
-import uuid
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from feedline.storage.objects import StorageError, StoredObject, changed, is_glob
+from feedline.storage.objects import StorageError, StoredObject, changed_error, is_glob
+from feedline.util.files import atomic_write
 
 
-def find(pattern: str, inside: str) -> list[StoredObject]:
+def find_files(pattern: str, inside: str) -> list[StoredObject]:
     pattern = os.path.expanduser(pattern)
     if os.path.isdir(pattern):
         pattern = os.path.join(glob.escape(pattern), inside)
@@ -21,63 +21,57 @@ def find(pattern: str, inside: str) -> list[StoredObject]:
     for path in map(os.path.abspath, [pattern] if is_name else sorted(glob.glob(pattern, recursive=True))):
         if is_name and not os.path.exists(path):
             break
-        with _reported("read", path):  # a dead link among the matches must not shrink the dataset in silence
+        with _reported("read", path):  # A dead link among the matches must not silently shrink the dataset.
             status = os.stat(path)
         if stat.S_ISREG(status.st_mode):
             objects.append(StoredObject(path, status.st_size, str(status.st_mtime_ns), path))
     return objects
 
 
-def read(file: StoredObject, start: int, stop: int) -> bytes:
+def read_range(file: StoredObject, start: int, stop: int) -> bytes:
     with _reported("read", file.url):
         descriptor = os.open(file.url, os.O_RDONLY)
         try:
             data = os.pread(descriptor, stop - start, start)
             while len(data) < stop - start and (more := os.pread(descriptor, stop - start, start + len(data))):
                 data += more[: stop - start - len(data)]
-            check(file, os.fstat(descriptor))  # afterwards, so that a write during the read is noticed too
+            _check_version(file, os.fstat(descriptor))  # Checking last also notices a write during the read.
         finally:
             os.close(descriptor)
     return data
 
 
 @contextlib.contextmanager
-def opened(file: StoredObject) -> Iterator[BinaryIO]:
+def open_file(file: StoredObject) -> Iterator[BinaryIO]:
     with contextlib.ExitStack() as stack:
         with _reported("read", file.url):
             stream = stack.enter_context(open(file.url, "rb"))
-        check(file, os.fstat(stream.fileno()))
+        _check_version(file, os.fstat(stream.fileno()))
         yield stream
-        check(file, os.fstat(stream.fileno()))
+        _check_version(file, os.fstat(stream.fileno()))
 
 
-def check(file: StoredObject, status: os.stat_result) -> None:
+def _check_version(file: StoredObject, status: os.stat_result) -> None:
     if (status.st_size, str(status.st_mtime_ns)) != (file.size, file.version):
-        raise changed(file, status.st_size, str(status.st_mtime_ns))
+        raise changed_error(file, status.st_size, str(status.st_mtime_ns))
 
 
-def get(path: str) -> bytes | None:
+def read_file(path: str) -> bytes | None:
     with _reported("read", path), contextlib.suppress(FileNotFoundError, NotADirectoryError), open(path, "rb") as file:
         return file.read()
     return None
 
 
-def put(path: str, data: bytes) -> None:
-    folder, name = os.path.split(os.path.abspath(path))
-    draft = os.path.join(folder, f".{name}.{uuid.uuid4().hex}")
+def write_file(path: str, data: bytes) -> None:
     with _reported("write", path):
-        os.makedirs(folder, exist_ok=True)
-        try:
-            with open(draft, "xb") as file:
-                file.write(data)
-            os.replace(draft, path)
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(draft)
+        os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(data)
 
 
 @contextlib.contextmanager
 def _reported(verb: str, path: str) -> Iterator[None]:
+    """Turn an OSError into a StorageError that names the path and the fix."""
     try:
         yield
     except StorageError:

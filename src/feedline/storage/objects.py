@@ -1,4 +1,4 @@
-"""One version of a file or remote object, and how it is named without giving away credentials."""
+"""Names stored objects: their versions, their URLs without credentials, and shell patterns that stand for many."""
 
 import fnmatch
 import hashlib
@@ -10,28 +10,33 @@ from dataclasses import dataclass, field
 from feedline.errors import ConfigError, FeedlineError
 
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
-_SPOILT_URL = re.compile(r"\s*[a-zA-Z][a-zA-Z0-9+]+:/|.*://", re.DOTALL)
-# A colon that no port follows begins a password, which may hold slashes. Azure's container@account is no login.
+_MALFORMED_URL = re.compile(r"\s*[a-zA-Z][a-zA-Z0-9+]+:/|.*://", re.DOTALL)
+# A colon that no port follows begins a password, which may hold slashes. Azure's container@account is not a login.
 _PASSWORD = re.compile(r"(?<=://)[^/:\[]*:(?!\d+(?:[/?]|$)).*@", re.DOTALL)
 _USER = re.compile(r"(?<=://)[^/]*@")
-_BUCKET_QUERY = re.compile(r"\?[\w-]+=.*", re.DOTALL)  # a question mark alone is a wildcard there
-# The parts of a presigned URL that change with each signing, while the object stays the same.
+_BUCKET_QUERY = re.compile(r"\?[\w-]+=.*", re.DOTALL)  # In a bucket, a lone question mark is a wildcard.
+# These parts of a presigned URL change with each signing, while the object stays the same.
 _SIGNING = re.compile(
     r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|sig|s[etpv])=",
     re.IGNORECASE,
 )
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_WILDCARD = re.compile(r"[*?\[]")
+_MAX_NAMES = 10**7
 
 
 class StorageError(FeedlineError, OSError):
-    """Storage could not be reached, or no longer holds what was listed. No stand-in replaces such a sample."""
+    """Storage could not be reached, or no longer holds what was listed. Such a sample is never replaced."""
 
 
 @dataclass(frozen=True, slots=True)
 class StoredObject:
-    url: str  # an absolute path, or a URL without its password and query: safe to show and to save
+    """One version of a local file or of a remote object."""
+
+    url: str  # This is an absolute path, or a URL without its password and query, so it is safe to show and to save.
     size: int
-    version: str  # the ETag, else the time of the last change; empty if the server gives neither
-    address: str = field(repr=False)  # the whole URL, which may hold credentials
+    version: str  # This is the ETag, or else the time of the last change. It is empty if the server gives neither.
+    address: str = field(repr=False)  # This is the whole URL, which may hold credentials.
     endpoint: str = field(default="", repr=False)
 
     @property
@@ -40,7 +45,7 @@ class StoredObject:
 
     @property
     def key(self) -> str:
-        """32 hex digits that differ between any two places, and any two versions."""
+        """Return 32 hex digits that differ between any two objects, and between any two versions of one."""
         query = self.address.partition("?")[2] if is_web(self.url) else ""
         kept = [part for part in query.split("&") if not _SIGNING.match(part)]
         text = ascii((self.endpoint, self.url, kept, self.size, self.version))
@@ -56,7 +61,7 @@ def is_web(text: str) -> bool:
 
 
 def shown(address: str) -> str:
-    """A path or URL, less whatever in it may be a credential."""
+    """Return a path or URL without anything that may be a credential."""
     if not is_url(address):
         return address
     if is_web(address) and _USER.search(path := address.partition("?")[0]):
@@ -77,37 +82,32 @@ def check_address(address: str) -> None:
 
 
 def check_path(path: str) -> None:
-    """Refuse what was meant for a URL, without quoting it: there is no telling where its credentials are."""
+    """Refuse a path that was meant to be a URL. The error does not quote it, since credentials could be anywhere."""
     if is_url(path) or os.path.exists(path):
         return
     if path.startswith("pipe:"):
         raise ConfigError("A pipe: command cannot be read from the middle; pass the path or URL that it reads.")
-    if _SPOILT_URL.match(path):
+    if _MALFORMED_URL.match(path):
         raise ConfigError(
             "A name looks like a URL but does not start with scheme://; pass it as a str, since pathlib drops a slash, "
             "and with nothing in front."
         )
 
 
-def changed(known: StoredObject, size: int, version: str) -> StorageError:
+def changed_error(known: StoredObject, size: int, version: str) -> StorageError:
     return StorageError(
         f"{known.url} has changed since it was listed (from {known.size:,} bytes, version {known.version}, to "
         f"{size:,} bytes, version {version}); leave the data alone while it is read, and open the dataset again."
     )
 
 
-_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
-_WILD = re.compile(r"[*?\[]")
-_MOST_NAMES = 10**7
-
-
 def expand_braces(pattern: str) -> list[str]:
-    """`a-{08..10}.tar` and `{a,b}.tar`, in the order written."""
+    """Expand `a-{08..10}.tar` and `{a,b}.tar` as a shell does, in the order written."""
     found = list(_BRACES.finditer(pattern))
     if not found:
         return [pattern]
-    if math.prod(abs(int(each[2]) - int(each[1])) + 1 for each in found if each[1]) > _MOST_NAMES:
-        raise ConfigError(f"{shown(pattern)} stands for over {_MOST_NAMES:,} names; check its ranges.")
+    if math.prod(abs(int(each[2]) - int(each[1])) + 1 for each in found if each[1]) > _MAX_NAMES:
+        raise ConfigError(f"{shown(pattern)} stands for over {_MAX_NAMES:,} names; check its ranges.")
     first, last, words = found[0].groups()
     if words is None:
         width = max(len(first), len(last)) if any(len(end) > 1 and end[0] == "0" for end in (first, last)) else 0
@@ -117,11 +117,11 @@ def expand_braces(pattern: str) -> list[str]:
         choices = words.split(",")
     before, after = pattern[: found[0].start()], pattern[found[0].end() :]
     names = [name for choice in choices for name in expand_braces(before + choice + after)]
-    return list(dict.fromkeys(names)) if "{" in before else names  # nested braces give the outer choices repeatedly
+    return list(dict.fromkeys(names)) if "{" in before else names  # Nested braces repeat the outer choices.
 
 
-def tidied(name: str) -> str:
-    """A doubled slash counts as one in a bucket, as on a disk and in obstore's listings."""
+def collapse_slashes(name: str) -> str:
+    """Make a doubled slash in a bucket count as one, as it does on a disk and in obstore's listings."""
     if not is_url(name) or is_web(name):
         return name
     scheme, mark, rest = name.partition("://")
@@ -129,18 +129,21 @@ def tidied(name: str) -> str:
 
 
 def is_glob(pattern: str) -> bool:
-    return "*" in shown(pattern) if is_web(pattern) else _WILD.search(pattern) is not None
+    return "*" in shown(pattern) if is_web(pattern) else _WILDCARD.search(pattern) is not None
 
 
-def fixed_start(pattern: str) -> str:
-    return _WILD.split(pattern, maxsplit=1)[0]
+def literal_prefix(pattern: str) -> str:
+    return _WILDCARD.split(pattern, maxsplit=1)[0]
 
 
-def matches(parts: list[str], wanted: list[str]) -> bool:
-    """Whether a path fits a glob, both split at slashes. `**` is any number of folders; wildcards skip hidden names."""
+def matches_glob(parts: list[str], wanted: list[str]) -> bool:
+    """Tell whether a path fits a glob. Both are given split at their slashes.
+
+    `**` stands for any number of folders, and wildcards skip hidden names.
+    """
     if not parts or not wanted:
         return not parts and not wanted
     is_hidden = parts[0].startswith(".") and not wanted[0].startswith(".")
     if wanted[0] == "**":
-        return matches(parts, wanted[1:] or ["*"]) or (not is_hidden and matches(parts[1:], wanted))
-    return not is_hidden and fnmatch.fnmatchcase(parts[0], wanted[0]) and matches(parts[1:], wanted[1:])
+        return matches_glob(parts, wanted[1:] or ["*"]) or (not is_hidden and matches_glob(parts[1:], wanted))
+    return not is_hidden and fnmatch.fnmatchcase(parts[0], wanted[0]) and matches_glob(parts[1:], wanted[1:])
