@@ -48,8 +48,8 @@ class Storage:
     def __init__(self, storage_options: Mapping[str, Any] | None = None, cache_bytes: float = 0) -> None:
         if isinstance(cache_bytes, bool) or not isinstance(cache_bytes, Real) or not 0 <= float(cache_bytes) < 2**63:
             raise ConfigError(f"cache_bytes={cache_bytes!r} is not a number of bytes; write it like 200e9, or use 0.")
-        self._remote = Remote(storage_options)
-        self._pages = DiskCache(int(cache_bytes)) if cache_bytes else None
+        self._remote: Remote = Remote(storage_options)
+        self._pages: DiskCache | None = DiskCache(int(cache_bytes)) if cache_bytes else None
 
     def expand(self, pattern: Pattern, inside: str = "*.tar") -> list[StoredObject]:
         """Return the objects that a pattern names. A name or glob that matches nothing is an error.
