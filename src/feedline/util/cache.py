@@ -11,6 +11,7 @@ from feedline.util.files import draft_pattern
 
 _DEFAULT_LIMIT = 16 * 10**9
 _KEY, _SHORT_KEY = "[0-9a-f]{32}", "[0-9a-f]{16}"
+LOCK_SUFFIX = ".lock"
 ABANDONED_AFTER_SECONDS = 600  # A draft that is this old has lost its writer.
 
 
@@ -43,6 +44,12 @@ SHARD_CACHE = CacheFolder(
 )
 REMOTE_CACHE = CacheFolder("objects-v1", "pages of remote shards, up to cache_bytes", rf"{_KEY}-\d+\.page")
 REMOTE_USAGE_FILE = "ledger"  # This file in REMOTE_CACHE counts the bytes that the pages take.
+
+
+def lock_for(path: str) -> str:
+    """Name the lock that a process holds while it builds an index's pages. Any other file is its own."""
+    stem, suffix = os.path.splitext(path)
+    return stem + LOCK_SUFFIX if suffix == ".pages" else path
 
 
 def cache_directory() -> str:

@@ -14,7 +14,7 @@ from feedline.image.decoding import open_rgb
 from feedline.image.seek_cache import SeekStore
 from feedline.image.translate.recognize import Transform, check_callable
 from feedline.sources.folder.labels import Labels, class_map, label_by_folder, label_by_name
-from feedline.sources.folder.listing import Listing
+from feedline.sources.folder.listing import Listing, Skipped
 from feedline.sources.folder.listing_cache import scan_with_cache
 from feedline.sources.images import EncodedImageReader
 from feedline.sources.protocol import Reader, Run, Source
@@ -103,6 +103,12 @@ class ImageFolder(Source):
 
     def _reader(self, dtype: torch.dtype | None) -> Reader:
         return _FolderReader(self, self._listing, dtype)
+
+
+def skipped_in(dataset: Any) -> Skipped:
+    """Return what an `ImageFolder` left out of its folder. Any other dataset left out nothing."""
+    skipped = getattr(dataset, "_skipped", None)
+    return skipped if isinstance(skipped, Skipped) else Skipped()
 
 
 class ImageFileReader(EncodedImageReader):

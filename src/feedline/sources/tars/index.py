@@ -16,7 +16,7 @@ from feedline.sources.tars.format import PAGE_SAMPLES, Summary, Unreadable, is_s
 from feedline.sources.tars.scanning import PointsOf, scan
 from feedline.storage import Storage, StorageError, StoredObject
 from feedline.storage.prefetch import using_prefetched
-from feedline.util.cache import cache_directory
+from feedline.util.cache import SHARD_CACHE, lock_for
 from feedline.util.files import building, remove
 from feedline.util.threads import as_finished
 
@@ -109,14 +109,6 @@ class Index:
         return page
 
 
-def lock_for(pages_path: str) -> str:
-    return pages_path.removesuffix(".pages") + ".lock"
-
-
-def index_folder() -> str:
-    return os.path.join(cache_directory(), "tars-v1")
-
-
 def writable(folder: str) -> str:
     """`folder`, or else one that goes with this process."""
     try:
@@ -155,7 +147,7 @@ class OwnIndex(Index):
     ) -> None:
         """With `again`, every shard is scanned, whatever is known of it."""
         super().__init__(storage, shards)
-        self.folder = index_folder()
+        self.folder = SHARD_CACHE.path()
         # Files are named by the place alone, so that a new version's index replaces the old one's.
         self._places = [dataclasses.replace(shard, size=0, version="").key for shard in shards]
         known = None if again else self._load(self._manifest_path(), shards)

@@ -9,9 +9,10 @@ from typing import Any
 
 from feedline.errors import ConfigError
 from feedline.sources.tars.format import PAGE_SAMPLES, Summary, TooNew, Unreadable, pack_manifest, unpack_manifest
-from feedline.sources.tars.index import Index, Page, Track, index_folder, writable
+from feedline.sources.tars.index import Index, Page, Track, writable
 from feedline.sources.tars.scanning import PointsOf, scan
 from feedline.storage import Storage, StorageError, StoredObject, check_path, is_url, shown
+from feedline.util.cache import SHARD_CACHE
 from feedline.util.threads import as_finished, cached_property
 
 _MANIFEST = "tars.manifest"
@@ -27,7 +28,7 @@ class PublishedIndex(Index):
         self._remedy = f"publish the index with: feedline index SHARDS --publish {shown(self._place)}"
         listed = _Manifest(self._manifest())
         self.summaries = [self._summary_of(shard, listed) for shard in shards]
-        self._copies = writable(index_folder()) if is_url(self._place) else None
+        self._copies = writable(SHARD_CACHE.path()) if is_url(self._place) else None
         self._points: dict[int, StoredObject | None] = {}
         self.has_remote_points = is_url(self._place) and any(summary.has_points for summary in self.summaries)
 
