@@ -1,4 +1,4 @@
-// Small helpers for the hand-written AVX2 code.
+// These small helpers serve the hand-written AVX2 code.
 #pragma once
 
 #include "cpu.h"
@@ -24,7 +24,7 @@ FEEDLINE_AVX2_INLINE void store_256(void* target, __m256i value) {
     _mm256_storeu_si256(static_cast<__m256i*>(target), value);
 }
 
-// Each quarter of `value` to an address of its own.
+// Stores each quarter of `value` at an address of its own.
 FEEDLINE_AVX2_INLINE void store_quarters(__m256i value, void* first, void* second, void* third, void* fourth) {
     const __m128i low = _mm256_castsi256_si128(value), high = _mm256_extracti128_si256(value, 1);
     _mm_storeu_si64(first, low);
@@ -33,7 +33,7 @@ FEEDLINE_AVX2_INLINE void store_quarters(__m256i value, void* first, void* secon
     _mm_storeh_pi(static_cast<__m64*>(fourth), _mm_castsi128_ps(high));
 }
 
-// For each pair of 16-bit values, their 32-bit weighted sum.
+// Returns the 32-bit weighted sum of each pair of 16-bit values.
 FEEDLINE_AVX2_INLINE __m256i weigh_pairs(__m256i pairs, int first, int second) {
     return _mm256_madd_epi16(pairs, _mm256_set1_epi32(uint32_t(second) << 16 | uint16_t(first)));
 }

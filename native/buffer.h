@@ -1,4 +1,4 @@
-// Views of bytes, and scratch memory that is reused from sample to sample.
+// Defines views of bytes, and scratch memory that is reused from sample to sample.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +18,7 @@ struct Bytes {
     size_t size = 0;
 
     uint8_t operator[](size_t index) const { return data[index]; }
-    // Both are cut short at the end of the view.
+    // Both results are cut short at the end of this view.
     Bytes first(size_t count) const { return {data, std::min(count, size)}; }
     Bytes after(size_t count) const { return {data + std::min(count, size), size - std::min(count, size)}; }
 
@@ -52,11 +52,11 @@ constexpr T round_up(T value, T multiple) {
 // Vector code may touch this many bytes past the end of a Buffer, and so needs no scalar tail.
 constexpr size_t kSlack = 64;
 
-// Uninitialised, aligned memory for trivial values.
+// Holds uninitialised, aligned memory for trivial values.
 template <class T>
 class Buffer {
 public:
-    // Room for `count` values. What was there before is lost.
+    // Makes room for `count` values. What was there before is lost.
     T* reserve(size_t count) {
         const size_t needed = count * sizeof(T) + kSlack;
         if (needed > capacity_ || capacity_ > std::max(kAlwaysKept, needed * kWasteAllowed)) {

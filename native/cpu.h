@@ -7,7 +7,8 @@
 #define FEEDLINE_INLINE inline __attribute__((always_inline))
 #define FEEDLINE_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
-// Per function, not per file: the linker could pick an AVX2 copy of a shared inline function for every caller.
+// The instruction set is chosen for each function and not for each file. Otherwise the linker could pick an AVX2 copy
+// of a shared inline function for every caller.
 #ifdef __x86_64__
 #define FEEDLINE_AVX2 __attribute__((target("avx2,bmi,bmi2")))
 #define FEEDLINE_AVX512 __attribute__((target("avx512f,avx512bw,avx512vbmi")))
@@ -31,7 +32,7 @@ inline bool use_avx2() {
 }
 
 #ifdef FEEDLINE_AVX2
-// The processors that AVX-512 slows down have no VBMI.
+// Requiring VBMI leaves out the older processors that AVX-512 slows down.
 inline const bool kHasAvx512 = has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi");
 
 template <auto Function, class... Arguments>

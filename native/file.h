@@ -1,4 +1,4 @@
-// Reads regular files, and never waits on anything else.
+// Reads regular files, and never blocks on a pipe or a device.
 #pragma once
 
 #include <fcntl.h>
@@ -28,10 +28,10 @@ public:
     }
 
     bool is_regular() const { return is_regular_; }
-    // Zero for anything but a readable, regular file.
+    // Returns zero for anything but a readable, regular file.
     size_t size() const { return size_; }
 
-    // False unless all `count` bytes arrive.
+    // Returns false unless all `count` bytes arrive.
     bool read(size_t offset, size_t count, void* target) const {
         if (offset > size_ || count > size_ - offset) return false;
         for (size_t filled = 0; filled < count;) {

@@ -1,4 +1,4 @@
-// Adds the time that it lives to a total.
+// A Stopwatch adds its own lifetime to a total.
 #pragma once
 
 #include <chrono>

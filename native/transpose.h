@@ -1,4 +1,4 @@
-// Transposes written so that compilers make them a few vector shuffles on any processor.
+// These transposes are written so that compilers turn them into a few vector shuffles on any processor.
 #pragma once
 
 #include "cpu.h"
@@ -8,7 +8,7 @@ namespace feedline {
 // Interleaves the two halves of `in`, as one shuffles cards.
 template <class T, int Count>
 FEEDLINE_INLINE void riffle(const T (&in)[Count], T (&out)[Count]) {
-    // Unrolled first, it would no longer be seen as a shuffle.
+    // If the compiler unrolled this loop first, it would no longer recognise it as a shuffle.
 #pragma GCC unroll 1
     for (int index = 0; index < Count / 2; ++index) {
         out[2 * index] = in[index];

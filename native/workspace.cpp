@@ -10,7 +10,7 @@ namespace {
 // A larger file is worth a second system call to see that it is a JPEG before it is read.
 constexpr size_t kLargestReadUnseen = 1 << 20;
 
-// The decoder converts colours only as the editor asks for rows.
+// Counts the time that a source takes as decoding, since the decoder converts colours only as the editor asks for rows.
 class TimedSource final : public Source {
 public:
     TimedSource(Source& source, double& seconds) : source_(source), seconds_(seconds) {}

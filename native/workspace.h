@@ -13,10 +13,10 @@
 namespace feedline {
 
 struct DecodeOptions {
-    seek::Catalogue* catalogue;  // may be null
+    seek::Catalogue* catalogue;  // This may be null.
     uint64_t most_pixels;
-    Bytes seek_entry{};  // one that came with the file, unchecked
-    bool exif = false;   // turn the image upright first
+    Bytes seek_entry{};  // This came with the file, and is not checked yet.
+    bool exif = false;   // If this is set, the image is turned upright first.
 };
 
 struct Costs {
@@ -24,18 +24,19 @@ struct Costs {
     size_t index_hits = 0, index_misses = 0;
 };
 
-// A thread's scratch memory. Each result is valid until the next call; none means that the sample is declined.
+// Holds a thread's scratch memory. Each result is valid until the next call. An empty result declines the sample, which
+// Python then gives to Pillow.
 class Workspace {
 public:
     static Workspace& of_this_thread();
 
     std::optional<Bytes> read(const std::string& path);
     std::optional<Planes> from_jpeg(Bytes file, const Geometry& geometry, uint64_t key, DecodeOptions options);
-    // Finds or records the file's entry without decoding any pixel. Empty if it gets none.
+    // Finds or records the file's entry without decoding any pixel. The result is empty if the file gets no entry.
     Bytes seek_entry(Bytes file, seek::Catalogue& catalogue);
     std::optional<Planes> from_pixels(const uint8_t* pixels, Size size, int channels, const Geometry& geometry,
                                       uint64_t key);
-    // Since the last call.
+    // Returns the costs since the last call.
     Costs take_costs() { return std::exchange(costs_, {}); }
 
 private:

@@ -25,7 +25,7 @@ Axis down(const Resize& resize, Size from, Box wanted) {
     return {from.height, resize.size.height, resize.filter, wanted.y};
 }
 
-// The part of an image of `size` that the `wanted` part of the edited one depends on.
+// Returns the part of an image of `size` that the `wanted` part of the edited one depends on.
 Box support(const Edit& edit, Size size, Box wanted) {
     if (const auto* pad = std::get_if<Pad>(&edit)) return pad_support(*pad, size, wanted);
     if (const auto* resize = std::get_if<Resize>(&edit)) {
@@ -89,7 +89,7 @@ Planes Editor::apply(Source& source, int channels) {
 
 Planes InterleavedSource::rows(Span span, Buffer<uint8_t>& buffer) {
     const Planes target = Planes::in(buffer, channels_, {box_.x.count, span.count});
-    // Whole rows follow one another on both sides, and count as one.
+    // Rows of full width are contiguous in the source and in the target, so they are copied as one long row.
     const int rows_at_once = target.width == width_ ? span.count : 1;
     const size_t count = size_t(target.width) * rows_at_once;
     for (int y = 0; y < span.count; y += rows_at_once) {

@@ -5,26 +5,27 @@
 
 namespace feedline {
 
-// One for each thread, reused from image to image.
+// Each thread has one, and reuses it from image to image.
 class Editor {
 public:
-    // Draws the edits for an image. False if the geometry does not suit it.
+    // Draws the edits for an image. Returns false if the geometry does not suit it.
     bool plan(const Geometry& geometry, Size size, uint64_t key);
 
     Box source_box() const { return boxes_.front(); }
     Size result_size() const { return plan_.sizes.back(); }
 
-    // `source` holds source_box(). The result is valid until the next call, and may have one plane for all `channels`.
+    // `source` must hold source_box(). The result is valid until the next call. It may have one plane for all
+    // `channels`.
     Planes apply(Source& source, int channels);
 
 private:
     Plan plan_;
-    std::vector<Box> boxes_;  // what is needed of each of the plan's sizes
+    std::vector<Box> boxes_;  // These are the parts that are needed of each of the plan's sizes.
     Resizer resizer_;
     std::array<Buffer<uint8_t>, 2> buffers_;
 };
 
-// A box of pixels whose channels are interleaved, as NumPy and Pillow keep them.
+// Supplies a box of pixels whose channels are interleaved, as NumPy and Pillow keep them.
 class InterleavedSource final : public Source {
 public:
     InterleavedSource(const uint8_t* pixels, int width, int channels, Box box)

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kCropAttempts = 10;
 
-// The same numbers as keys.Draws.
+// Draws the same numbers as Draws in feedline/sampling/keys.py.
 class Draws {
 public:
     Draws(uint64_t key, uint64_t stream) : key_(key), counter_(stream << 32) {}

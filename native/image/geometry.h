@@ -1,4 +1,4 @@
-// Turns a recipe's steps into exact edits for one image. This is geometry.py, operation for operation.
+// Turns a recipe's steps into exact edits for one image. It repeats feedline/image/recipe.py, operation for operation.
 #pragma once
 
 #include <variant>
@@ -92,13 +92,13 @@ using Step = std::variant<Resize, ResizeKeepingAspect, ResizeToFit, RandomResize
 using Geometry = std::vector<Step>;
 using Edit = std::variant<Crop, Pad, Mirror, Resize>;
 
-// The edits for one image. Edit i takes an image of sizes[i] to one of sizes[i + 1].
+// Holds the edits for one image. Edit i takes an image of sizes[i] to one of sizes[i + 1].
 struct Plan {
     std::vector<Edit> edits;
     std::vector<Size> sizes;
 };
 
-// False where geometry.py raises, and where a side would pass kLongestSide.
+// Returns false where recipe.py raises, and where a side would pass kLongestSide.
 bool resolve(const Geometry& geometry, Size size, uint64_t key, Plan& plan);
 
 }  // namespace feedline

@@ -12,7 +12,7 @@ void look_up(const uint8_t* __restrict pixels, size_t count, const T* __restrict
 }
 
 #ifdef FEEDLINE_AVX2
-// No gather instruction: with current microcode it is several times slower than this.
+// This avoids the gather instruction, which is several times slower with current microcode.
 FEEDLINE_AVX2 void look_up_avx2(const uint8_t* pixels, size_t count, const uint32_t* table, uint32_t* target,
                                 bool bypass_cache) {
     size_t x = 0;
@@ -31,7 +31,7 @@ FEEDLINE_AVX2 void look_up_avx2(const uint8_t* pixels, size_t count, const uint3
     for (; x < count; ++x) target[x] = table[pixels[x]];
 }
 
-// Looks up 64 pixels at a time, a byte of their values after another. Returns how many it did.
+// Looks up 64 pixels at a time, one byte of their values after another. Returns the number of pixels done.
 FEEDLINE_AVX512 size_t look_up_avx512(const uint8_t* pixels, size_t count, const uint8_t* planar, uint32_t* target,
                                       bool bypass_cache) {
     // Unpacking keeps to 16-byte lanes, so groups of four pixels are dealt to the lanes first.
@@ -102,7 +102,7 @@ void write_interleaved(const Planes& image, int y, size_t count, const T* __rest
 template <class T>
 void write_as(const Planes& image, const Table& table, const Target& target) {
     const T* const values = table.bytes.empty() ? nullptr : reinterpret_cast<const T*>(table.bytes.data());
-    // Rows that follow one another count as one.
+    // Contiguous rows are written as one long row.
     const int rows_at_once = image.row_stride == image.width ? image.height : 1;
     const size_t count = size_t(image.width) * rows_at_once;
     T* next = static_cast<T*>(target.data);

@@ -7,11 +7,12 @@
 
 namespace feedline {
 
-// For each channel, the bits to write for each of the 256 pixel values. Without any, pixels are written as they are.
+// Holds each channel's bits to write for each of the 256 pixel values. An empty table leaves pixels as they are.
 struct Table {
     std::vector<uint8_t> bytes;
     size_t item_size = 1;
-    std::vector<uint8_t> planar;  // the same, as each channel's 256 first bytes, 256 second bytes and so on
+    // This is the same table split by byte: each channel has its 256 first bytes, then its 256 second bytes, and so on.
+    std::vector<uint8_t> planar;
 
     Table() = default;
     Table(Bytes items, size_t item_size);
@@ -19,12 +20,12 @@ struct Table {
     bool suits(int channels) const { return bytes.empty() || bytes.size() == channels * 256 * item_size; }
 };
 
-// One sample of a batch.
+// Says where one sample of a batch goes.
 struct Target {
-    void* data;  // aligned for the table's items
+    void* data;  // This must be aligned for the table's items.
     int channels;
     bool channels_last;
-    bool bypass_cache;  // for a batch too large to stay there anyway
+    bool bypass_cache;  // This is set for a batch that is too large to stay in the CPU's cache anyway.
 };
 
 void write_sample(const Planes& image, const Table& table, const Target& target);

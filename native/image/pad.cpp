@@ -9,7 +9,7 @@ struct PaddedAxis {
     int before, length;
     PadMode mode;
 
-    // The input that an output shows, or kFill.
+    // Returns the input that an output shows, or kFill.
     int input(int output) const {
         const int position = output - before;
         if (0 <= position && position < length) return position;

@@ -1,4 +1,4 @@
-// Pixels with one plane per channel, which is how every stage passes them on.
+// Defines pixels with one plane per channel, which is how every stage passes them on.
 #pragma once
 
 #include <array>
@@ -11,7 +11,7 @@ struct Size {
     int width = 0, height = 0;
 };
 
-// A range of columns or of rows.
+// Describes a range of columns or of rows.
 struct Span {
     int first = 0, count = 0;
 
@@ -24,7 +24,7 @@ struct Box {
     Size size() const { return {x.count, y.count}; }
 };
 
-// Always a view of a Buffer, so kSlack bytes after any row can be read.
+// This always views a Buffer, so kSlack bytes after any row can be read.
 struct Planes {
     uint8_t* origin = nullptr;
     int channels = 0, width = 0, height = 0;
@@ -33,7 +33,7 @@ struct Planes {
     // Rows are `alignment` bytes apart, or a multiple of it.
     static Planes in(Buffer<uint8_t>& buffer, int channels, Size size, int alignment = 1) {
         const ptrdiff_t row_stride = round_up(size.width, alignment), plane = row_stride * size.height;
-        // A single plane answers for every channel, so that a grey image is resized only once.
+        // A single plane stands for every channel, so that a grey image is resized only once.
         return {buffer.reserve(plane * channels), channels, size.width, size.height, row_stride,
                 channels > 1 ? plane : 0};
     }
@@ -49,7 +49,7 @@ inline uint8_t clamp_to_byte(int16_t value) {
     return static_cast<uint8_t>(std::min<int16_t>(std::max<int16_t>(value, 0), 255));
 }
 
-// The wanted box of an image, handed over some rows at a time so that they are still in the cache when they are used.
+// Supplies the wanted box of an image a few rows at a time, so that they are still in the cache when they are used.
 class Source {
 public:
     virtual int channels() const = 0;

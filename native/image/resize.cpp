@@ -5,12 +5,12 @@
 namespace feedline {
 namespace {
 
-constexpr int kSide = 16;  // the rows in a strip, and the bytes in a portable vector
+constexpr int kSide = 16;  // This is both the number of rows in a strip and the number of bytes in a portable vector.
 constexpr int32_t kHalf = 1 << (kWeightBits - 1);
 
 using Square = uint8_t[kSide * kSide];
 
-// The weighted sums of `kSide` neighbouring values, over lines that are `stride` apart.
+// Computes the weighted sums of `kSide` neighbouring values, over lines that are `stride` apart.
 FEEDLINE_INLINE void weigh_lines(const Taps& taps, int output, const uint8_t* lines, ptrdiff_t stride,
                                  uint8_t* __restrict target) {
     const Span inputs = taps.inputs(output);
@@ -26,7 +26,7 @@ FEEDLINE_INLINE void weigh_lines(const Taps& taps, int output, const uint8_t* li
     for (int lane = 0; lane < kSide; ++lane) target[lane] = clamp_to_byte(sums[lane] >> kWeightBits);
 }
 
-// Turns a strip on its side, so that each weight serves all of its rows at once.
+// Transposes a strip, so that each weight serves all of its rows at once.
 void across_portable(const Taps& taps, const Planes source, const Planes target, uint8_t* columns) {
     for (int channel = 0; channel < source.channels; ++channel) {
         Square square = {};

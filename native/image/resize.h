@@ -1,4 +1,4 @@
-// Pillow's two-pass resize, width first, for just the wanted part of the result.
+// Resizes as Pillow does, in two passes with the width first, but computes only the wanted part of the result.
 #pragma once
 
 #include "cpu.h"
@@ -6,11 +6,11 @@
 
 namespace feedline {
 
-// The rows of a pass's target are a multiple of this apart, and it may write to all of them.
+// The rows of a pass's target are a multiple of this many bytes apart, and the pass may write to all of those bytes.
 constexpr int kRowAlignment = 32;
 
 #ifdef FEEDLINE_AVX2
-// The pass along rows, with its weights in the order in which AVX2 wants them.
+// Runs the horizontal pass, with its weights in the order in which AVX2 wants them.
 class AcrossAvx2 {
 public:
     void prepare(const Taps& taps);
@@ -26,7 +26,7 @@ FEEDLINE_AVX2 void resize_down_avx2(const Taps& taps, const Planes& source, cons
 
 class Resizer {
 public:
-    // `source` holds the support of both axes. The result is in `buffer`, unless neither axis changes.
+    // `source` must hold the support of both axes. The result is in `buffer`, unless neither axis changes.
     Planes resize(Source& source, const Axis& x, const Axis& y, Buffer<uint8_t>& buffer);
 
 private:

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kLowBits = 11;
 constexpr int kRowsAtOnce = 4;
-constexpr int kGroup = 8;  // outputs in a vector; each half takes its inputs from 16 bytes in a row
+constexpr int kGroup = 8;  // A vector holds this many outputs. Each half takes its inputs from 16 consecutive bytes.
 
 int16_t low_part(int32_t weight) {
     return weight & ((1 << kLowBits) - 1);
@@ -30,7 +30,7 @@ struct Sums {
         high = _mm256_add_epi32(high, other.high);
     }
 
-    // With one bit more than the result, which to_bytes() rounds away.
+    // Returns the sums with one bit more than the result has, which to_bytes() rounds away.
     FEEDLINE_AVX2_INLINE __m256i doubled() const {
         return _mm256_srai_epi32(_mm256_add_epi32(low, _mm256_slli_epi32(high, kLowBits)), kWeightBits - 1);
     }
@@ -42,7 +42,7 @@ FEEDLINE_AVX2_INLINE __m256i to_bytes(const Sums (&sums)[4]) {
                                _mm256_avg_epu16(_mm256_packus_epi32(sums[2].doubled(), sums[3].doubled()), zero));
 }
 
-// Where the rows run out, the last is done again.
+// Points at kRowsAtOnce rows. Past the end of the image, the last row is repeated.
 struct Rows {
     const uint8_t* source[kRowsAtOnce];
     uint8_t* target[kRowsAtOnce];
@@ -59,8 +59,8 @@ int first_input(const Taps& taps, int output) {
     return taps.inputs(std::min(output, taps.outputs() - 1)).first;
 }
 
-// A group's weights: a vector that holds its two offsets, a shuffle that picks each output's first two inputs, and then
-// the low and the high parts for each pair of taps.
+// A group's weights are a vector that holds its two offsets, a shuffle that picks each output's first two inputs, and
+// then the low and the high parts for each pair of taps.
 size_t group_size(const Taps& taps) {
     return 16 * size_t(2 + taps.width());
 }
@@ -87,7 +87,8 @@ FEEDLINE_AVX2_INLINE void across_in_groups(const Taps& taps, const int16_t* grou
     }
 }
 
-// For a strong reduction: one output at a time, eight taps in a vector, low parts in one half and high in the other.
+// Handles a strong reduction one output at a time. A vector holds eight taps, with their low parts in one half and
+// their high parts in the other.
 FEEDLINE_AVX2_INLINE void across_one_by_one(const Taps& taps, const int16_t* weights, const Rows rows) {
     const __m256i widen =
         _mm256_broadcastsi128_si256(_mm_setr_epi8(0, -1, 1, -1, 2, -1, 3, -1, 4, -1, 5, -1, 6, -1, 7, -1));
@@ -115,7 +116,7 @@ FEEDLINE_AVX2_INLINE void across_one_by_one(const Taps& taps, const int16_t* wei
     }
 }
 
-// Two rows of the source, and their weights.
+// Holds two rows of the source, and their weights.
 struct RowPair {
     const uint8_t *upper, *lower;
     __m256i low, high;

@@ -14,7 +14,7 @@ double cubic(double distance) {
     return distance < 2.0 ? (((distance - 5.0) * distance + 8.0) * distance - 4.0) * -0.5 : 0.0;
 }
 
-// The filter, stretched over the inputs when there are more of them than outputs.
+// Places the filter over the inputs, and stretches it when there are more inputs than outputs.
 struct Kernel {
     explicit Kernel(const Axis& axis)
         : length(axis.from),

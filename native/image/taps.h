@@ -1,4 +1,4 @@
-// The weights of an antialiased resize along one axis, rounded as Pillow rounds them.
+// Computes the weights of an antialiased resize along one axis, rounded as Pillow rounds them.
 #pragma once
 
 #include <vector>
@@ -9,14 +9,14 @@ namespace feedline {
 
 constexpr int kWeightBits = 22;
 
-// A resize along one axis, of which only the outputs in `wanted` are computed.
+// Describes a resize along one axis, of which only the outputs in `wanted` are computed.
 struct Axis {
     int from, to;
     Filter filter;
     Span wanted;
 
     bool changes() const { return from != to; }
-    // The inputs that the wanted outputs depend on.
+    // Returns the support, which is the range of inputs that the wanted outputs depend on.
     Span support() const;
 };
 
@@ -25,11 +25,11 @@ public:
     void compute(const Axis& axis);
 
     int outputs() const { return inputs_.size(); }
-    // Counted from the start of the support. No output's inputs start before an earlier one's.
+    // Inputs are counted from the start of the support. No output's inputs start before an earlier output's.
     Span inputs(int output) const { return inputs_[output]; }
-    // The largest number of inputs, rounded up to an even one.
+    // Returns the largest number of inputs that an output has, rounded up to an even number.
     int width() const { return width_; }
-    // One for each input, then zeros up to width().
+    // Returns a weight for each input, and then zeros up to width().
     const int32_t* weights(int output) const { return &weights_[size_t(output) * width_]; }
 
 private:

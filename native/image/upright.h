@@ -5,7 +5,7 @@
 
 namespace feedline {
 
-// Which of the stored image's axes run backwards, and whether they then swap.
+// Says which of the stored image's axes run backwards, and whether they then swap.
 struct Orientation {
     bool mirrors_x, mirrors_y, transposes;
 
@@ -14,13 +14,13 @@ struct Orientation {
 
     bool changes() const { return mirrors_x || mirrors_y || transposes; }
     Size upright_size(Size stored) const;
-    // Where a box of the upright image lies in the stored one.
+    // Returns where a box of the upright image lies in the stored one.
     Box stored_box(Box upright, Size stored) const;
 };
 
 class UprightSource final : public Source {
 public:
-    // `stored` holds the whole of stored_box().
+    // `stored` must hold the whole of stored_box().
     UprightSource(const Planes& stored, Orientation orientation)
         : stored_(orientation.mirrors_y ? stored.upside_down() : stored), orientation_(orientation) {}
 

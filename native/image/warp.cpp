@@ -9,13 +9,13 @@
 namespace feedline {
 namespace {
 
-// A lane for each channel. Lane c keeps its byte in place, so it is 256^c times too large; that changes no rounding.
+// Each channel has a lane. Lane c keeps its byte in place, so it is 256^c times too large, which changes no rounding.
 using Whole = int32_t __attribute__((vector_size(16)));
 using Real = double __attribute__((vector_size(32)));
 
 constexpr int kBorder = 2;
 
-// A copy with its edges repeated, so that no tap needs a check.
+// Holds a copy of the image with its edges repeated, so that no tap needs a bounds check.
 class Bordered {
 public:
     Bordered(const uint8_t* pixels, Size size, int channels)
@@ -56,7 +56,7 @@ FEEDLINE_INLINE void widen(const Real& value, Real& result) {
     result = value;
 }
 
-// The value a fraction `at` of the way from b to c. The order of the operations is Pillow's, and decides the pixels.
+// Interpolates a fraction `at` of the way from b to c. The order of the operations is Pillow's, and decides the pixels.
 template <bool Cubic, class Lanes>
 FEEDLINE_INLINE void between(const Lanes& a, const Lanes& b, const Lanes& c, const Lanes& d, double at, Real& result) {
     Real constant, linear, square, cube;
@@ -77,7 +77,8 @@ FEEDLINE_INLINE void along(const uint8_t* pixel, ptrdiff_t step, double at, Real
     between<Cubic>(tap(pixel - step), tap(pixel), tap(pixel + step), tap(pixel + 2 * step), at, result);
 }
 
-// Where the pixels of a stretch of one row come from. Worked out apart from the sampling, so that it is vectorised.
+// Says where the pixels of a part of one row come from. This is computed apart from the sampling, so that the compiler
+// vectorises it.
 struct Stretch {
     static constexpr int kLength = 64;
     double x[kLength], y[kLength], across[kLength], down[kLength];

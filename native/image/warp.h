@@ -1,4 +1,4 @@
-// An affine transform with the pixels of Pillow's Image.transform, for the filters where that is slow.
+// Applies an affine transform with exactly the results of Pillow's Image.transform, for the filters where that is slow.
 #pragma once
 
 #include "image/geometry.h"
@@ -6,12 +6,12 @@
 namespace feedline {
 
 struct Warp {
-    std::array<double, 6> matrix;  // takes a point of the result to one of the source
+    std::array<double, 6> matrix;  // This maps a point of the result to a point of the source.
     Filter filter;
     std::array<uint8_t, 3> fill;
 };
 
-// False if a coordinate would not be finite, or not fit an int.
+// Returns false if a coordinate would not be finite, or would not fit an int.
 bool can_warp(Size size, const Warp& how);
 
 // Both images have `size`, and 1 or 3 interleaved channels.

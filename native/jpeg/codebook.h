@@ -1,9 +1,9 @@
-// Everything that the entropy loops look up, arranged so that a symbol needs no branch.
+// Holds everything that the entropy loops look up, arranged so that a symbol needs no branch.
 //
 // A reader takes a chunk of a few MCUs at a time. Its cursor is kCursorsPerBlock * (block + 1) + k, where k is the last
 // coefficient read, or 63 and above once the block is over. Tables indexed by the cursor say which code applies next
-// and where a coefficient goes. After the chunk's last block they name a table of zeros, which stops the loop: it needs
-// no other test, since each symbol moves the cursor forward and none can move it out of the tables.
+// and where a coefficient goes. After the chunk's last block they name a table of zeros, which stops the loop. The loop
+// needs no other test, since each symbol moves the cursor forward and none can move it out of the tables.
 #pragma once
 
 #include "jpeg/huffman.h"
@@ -11,7 +11,7 @@
 
 namespace feedline::jpeg {
 
-constexpr int kChunkBlocks = 12;  // a whole number of MCUs in every layout
+constexpr int kChunkBlocks = 12;  // This is a whole number of MCUs in every layout.
 constexpr int kCursorsPerBlock = 128;
 constexpr int kCursors = (kChunkBlocks + 1) * kCursorsPerBlock;
 
@@ -27,27 +27,27 @@ constexpr bool chunk_is_over(uint32_t cursor) {
     return cursor >= cursor_before(kChunkBlocks);
 }
 
-// Kept from file to file: only what differs is built again.
+// A codebook is kept from file to file, and only the tables that differ are built again.
 class Codebook {
-    static constexpr int kCodes = 6;  // DC and AC for each component
+    static constexpr int kCodes = 6;  // Each component has a DC code and an AC code.
     static constexpr int kStop = kCodes;
     static constexpr int kFirstJoined = kStop + 1;
 
 public:
     bool prepare(const Frame& frame);
-    // After prepare(), for a reader that uses `skips`.
+    // A reader that uses `skips` must call this after prepare().
     void prepare_skips();
 
-    // The next symbol, by the slow way that knows them all. The chunk must not be over.
+    // Reads the next symbol without the tables, which is slow but knows every symbol. The chunk must not be over.
     Symbol read(uint32_t cursor, uint64_t window) const {
         return codes_[symbol_table[cursor] >> kSymbolBits].read(window);
     }
 
-    // By cursor.
-    uint16_t symbol_table[kCursors];  // where in `symbols` the table for the next symbol starts
-    uint16_t skip_table[kCursors];    // likewise in `skips`
-    uint16_t successor[kCursors];     // the cursor after a symbol with no run
-    uint16_t destination[kCursors];   // of this coefficient among the chunk's
+    // These four tables are indexed by the cursor.
+    uint16_t symbol_table[kCursors];  // The table for the next symbol starts here in `symbols`.
+    uint16_t skip_table[kCursors];    // The table for the next symbol starts here in `skips`.
+    uint16_t successor[kCursors];     // This is the cursor after a symbol with no run.
+    uint16_t destination[kCursors];   // The coefficient goes here among the chunk's coefficients.
 
     Symbol symbols[(kStop + 1) << kSymbolBits] = {};
     Skip skips[(kFirstJoined + 3) << kSkipBits] = {};

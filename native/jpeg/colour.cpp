@@ -6,7 +6,7 @@
 namespace feedline::jpeg {
 namespace {
 
-// In 16-bit fixed point.
+// These factors are in 16-bit fixed point.
 constexpr int kRedFromRed = 91881, kGreenFromBlue = -22554, kGreenFromRed = -46802, kBlueFromBlue = 116130;
 constexpr int kOne = 1 << 16, kHalf = 1 << 15;
 
@@ -37,7 +37,8 @@ void to_rgb_portable(const uint8_t* __restrict luma, const uint8_t* __restrict b
 }
 
 #ifdef FEEDLINE_AVX2
-// The fraction of a factor between one and two, in 15 bits, chosen to round every chroma value as the factor does.
+// Returns the fractional part of a factor between one and two in 15 bits, chosen to round every chroma value as the
+// factor does.
 constexpr int16_t short_fraction(int factor) {
     for (int fraction = (factor - kOne) / 2 - 4;; ++fraction) {
         bool same = true;
@@ -87,7 +88,7 @@ FEEDLINE_AVX2 void to_rgb_avx2(const uint8_t* luma, const uint8_t* blue_chroma, 
 }  // namespace
 
 void upsample(ChromaRows rows, int count, uint8_t* target) {
-    // Whole vectors, so that no scalar tail is needed.
+    // Rounding up to whole vectors saves a scalar tail.
     count = round_up(count, 32);
     if (rows.farther != nullptr) return dispatch<interpolate>(rows.nearer, rows.farther, count, 8, 7, target);
     dispatch<interpolate>(rows.nearer, rows.nearer, count, 4, 8, target);

@@ -8,10 +8,10 @@ namespace {
 
 // Pillow does not interpolate the chroma of images this narrow.
 constexpr int kWidestUninterpolated = 4;
-// Columns on either side of the chroma planes, for the samples that stand in beyond the image's edge.
+// The chroma planes have this many spare columns on either side, for the samples repeated beyond the image's edge.
 constexpr int kMargin = 8;
 
-// The MCUs that `pixels` depend on, along an axis of `length` pixels on which chroma is subsampled by `factor`.
+// Returns the MCUs that `pixels` depend on, along an axis of `length` pixels on which chroma is subsampled by `factor`.
 Span mcus_of(Span pixels, int length, int factor) {
     const int reach = factor - 1;
     const int first = std::max(pixels.first - reach, 0) / (8 * factor);
@@ -53,7 +53,7 @@ void Decoder::repeat_chroma_edges() {
     }
 }
 
-// One value for each pixel of the box in row `y` of the image.
+// Returns a chroma value for each pixel of the box in row `y` of the image.
 const uint8_t* Decoder::chroma_row(int plane, int y, uint8_t* scratch) const {
     const auto row = [&](int number) {
         return samples_.chroma.row(plane, number - 8 * samples_.mcus.y.first) +

@@ -5,7 +5,7 @@
 
 namespace feedline::jpeg {
 
-// One for each thread, reused from file to file.
+// Each thread has one, and reuses it from file to file.
 class Decoder final : public Source {
 public:
     // `file` must outlive the decoding.

@@ -15,7 +15,9 @@ public:
         alignas(64) int16_t coefficients[kChunkBlocks * 64];
         uint32_t bit, cursor;
         std::array<uint16_t, 3> dc;
-        int row, column;  // of the chunk's first MCU within the rectangle; negative on the way from the seek point
+        // These place the chunk's first MCU within the rectangle. The column is negative between the seek point and the
+        // rectangle.
+        int row, column;
         int chunk_mcus, mcus_to_restart;
     };
     Lane lanes[kLanes];
@@ -51,7 +53,7 @@ public:
     template <int Live>
     FEEDLINE_INLINE int advance() {
         const Codebook& book = codebook_;
-        // Below a window's bits sits a single one, which counts how far the window has moved since it was read.
+        // A marker bit sits below each window's bits. Its position tells how far the window has been shifted.
         uint64_t windows[Live];
         size_t cursors[Live];
 #pragma GCC unroll 8
@@ -91,7 +93,7 @@ public:
     }
 
 private:
-    // The blocks that `pixels` touch, counted from block `origin`.
+    // Returns the blocks that `pixels` touch, counted from block `origin`.
     static Span blocks_of(Span pixels, int origin) {
         return {pixels.first / 8 - origin, divide_up(pixels.end(), 8) - pixels.first / 8};
     }

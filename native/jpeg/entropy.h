@@ -12,7 +12,7 @@ struct SeekIndex {
     int spacing = 1;
 };
 
-// The samples of a rectangle of MCUs.
+// Holds the samples of a rectangle of MCUs.
 struct Samples {
     Box mcus;
     Planes luma, chroma;

@@ -7,12 +7,12 @@ namespace {
 template <class Entry>
 void fill_prefix(Entry* table, int index_bits, int prefix, int length, Entry entry) {
     const int count = 1 << (index_bits - length);
-    // As an integer, which compilers store many at a time.
+    // The entry is stored as an integer, because compilers can store many of those at a time.
     const auto packed = load<std::conditional_t<sizeof entry == 4, uint32_t, uint16_t>>(&entry);
     for (int index = 0; index < count; ++index) store(table + prefix * count + index, packed);
 }
 
-// `first`, followed by each of `rests` where the joint run stays short.
+// Writes `first` joined with each of `rests`, or `first` alone where the joint run would be too long.
 void join(Skip first, const Skip* __restrict rests, int count, Skip* __restrict target) {
     const auto alone = load<uint16_t>(&first);
     for (int index = 0; index < count; ++index) {
@@ -48,7 +48,7 @@ bool HuffmanCode::define(Bytes definition, bool is_dc) {
             words_[word_count_++] = {uint16_t(bits++), uint8_t(length), uint8_t(ends_block ? kEndOfBlock : zeros),
                                      uint8_t(magnitude_bits), magnitude_bits <= (is_dc ? 11 : 10)};
         }
-        if (bits >= 1 << length) return false;  // too many words, or one of all ones
+        if (bits >= 1 << length) return false;  // There are too many words, or one is all ones.
         limits_[length] = bits << (16 - length);
     }
     std::memcpy(definition_.data(), definition.data, definition.size);
@@ -90,7 +90,8 @@ void HuffmanCode::fill_skips(Skip* table) const {
 }
 
 void HuffmanCode::fill_joined_skips(Skip* table) const {
-    // The table for each narrower index starts at 2^bits. A wider one is a symbol in front of a narrower one.
+    // The table for an index of fewer bits starts at 2^bits. Each entry of a wider table is one symbol followed by an
+    // entry of a narrower table.
     std::array<Skip, 1 << kSkipBits> narrower;
     for (int bits = 1; bits <= kSkipBits; ++bits) {
         Skip* const level = bits == kSkipBits ? table : &narrower[1 << bits];

@@ -12,7 +12,7 @@ FEEDLINE_INLINE int16_t saturated(int value) {
     return std::min(std::max(value, INT16_MIN), INT16_MAX);
 }
 
-// Eight transforms side by side, which compilers turn into vector code. No sum of 16-bit inputs passes 31 bits.
+// Runs eight transforms side by side, which compilers turn into vector code. No sum of 16-bit inputs passes 31 bits.
 // Frequency f of each is in row kPlaceOfFrequency[f] of `in`.
 template <int Shift>
 FEEDLINE_INLINE void transform(const int16_t (&in)[64], int16_t (&out)[64]) {

@@ -5,7 +5,8 @@
 namespace feedline::jpeg {
 namespace {
 
-// Eight transforms side by side, from frequencies in pairs to 16-bit outputs 2i and 2i + 1 in out[i], four by four.
+// Runs eight transforms side by side, on frequencies in pairs. out[i] gets the 16-bit outputs 2i and 2i + 1, in
+// alternating groups of four.
 template <int Shift>
 FEEDLINE_AVX2_INLINE void transform(const __m256i (&pairs)[4], __m256i (&out)[4]) {
     const __m256i half = _mm256_set1_epi32(1 << (Shift - 1));
@@ -33,7 +34,7 @@ FEEDLINE_AVX2_INLINE __m256i pick_pairs(__m256i first, __m256i second) {
     return _mm256_castps_si256(_mm256_shuffle_ps(_mm256_castsi256_ps(first), _mm256_castsi256_ps(second), Choice));
 }
 
-// From rows that hold pairs of columns to pairs of columns that run over the rows.
+// Turns rows that hold pairs of columns into pairs of columns that run over the rows.
 FEEDLINE_AVX2_INLINE void transpose(const __m256i (&rows)[4], __m256i (&pairs)[4]) {
     const __m256i top_even = pick_pairs<0x88>(rows[0], rows[1]), top_odd = pick_pairs<0xDD>(rows[0], rows[1]);
     const __m256i bottom_even = pick_pairs<0x88>(rows[2], rows[3]), bottom_odd = pick_pairs<0xDD>(rows[2], rows[3]);
@@ -43,7 +44,7 @@ FEEDLINE_AVX2_INLINE void transpose(const __m256i (&rows)[4], __m256i (&pairs)[4
     pairs[3] = _mm256_permute2x128_si256(top_odd, bottom_odd, 0x31);
 }
 
-// Four columns as unsigned bytes, row after row.
+// Returns four columns as unsigned bytes, row after row.
 FEEDLINE_AVX2_INLINE __m256i to_rows(__m256i left, __m256i right) {
     const __m256i order =
         _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));

@@ -11,10 +11,10 @@ namespace feedline::jpeg {
 
 constexpr int kLanes = 4;
 
-// All that a reader needs to start at an MCU.
+// Holds all that a reader needs to start at an MCU.
 struct SeekPoint {
     uint32_t bit;
-    std::array<uint16_t, 3> dc;  // each component's predictor
+    std::array<uint16_t, 3> dc;  // These are the components' DC predictors.
 };
 
 template <class Job, int Live>

@@ -25,7 +25,7 @@ enum Marker : uint8_t {
     kComment = 0xFE,
 };
 
-constexpr int kLongestJpegSide = 65500;  // Pillow's decoder refuses more
+constexpr int kLongestJpegSide = 65500;  // Pillow's decoder refuses a longer side.
 
 int read_16(Bytes bytes, size_t offset) {
     return bytes[offset] << 8 | bytes[offset + 1];

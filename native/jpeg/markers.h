@@ -13,12 +13,12 @@ namespace feedline::jpeg {
 constexpr size_t kLargestFile = 256 << 20;
 
 struct Component {
-    std::array<uint16_t, 64> quantisation;  // in zigzag order
-    Bytes dc_code, ac_code;                 // 16 counts, then as many symbols as they add up to
+    std::array<uint16_t, 64> quantisation;  // The steps are in zigzag order.
+    Bytes dc_code, ac_code;                 // Each is 16 counts, and then as many symbols as they add up to.
 };
 
 struct Metadata {
-    Bytes exif;  // of the last such segment, after its name
+    Bytes exif;  // This is the last EXIF segment, without its name.
     int exif_count = 0;
     bool xmp_has_orientation = false;
 };
@@ -26,13 +26,13 @@ struct Metadata {
 // An MCU (minimum coded unit) is the group of 8x8 blocks that covers one tile of the image in every component.
 struct Frame {
     Size size;
-    int component_count = 0;             // 1 (grey) or 3 (YCbCr)
-    int luma_across = 1, luma_down = 1;  // luma blocks in an MCU; chroma always has one
+    int component_count = 0;             // This is 1 for grey and 3 for YCbCr.
+    int luma_across = 1, luma_down = 1;  // These count the luma blocks in an MCU. Chroma always has one.
     int mcus_across = 0, mcus_down = 0;
-    int restart_interval = 0;  // in MCUs; all of them when the file has no restarts
+    int restart_interval = 0;  // This counts MCUs. It covers all of them when the file has no restarts.
     std::array<Component, 3> components;
     Metadata metadata;
-    Bytes rest;  // of the file, from the first byte of the scan
+    Bytes rest;  // This is the rest of the file, from the first byte of the scan.
 
     int luma_blocks() const { return luma_across * luma_down; }
     int blocks_per_mcu() const { return luma_blocks() + component_count - 1; }
@@ -46,17 +46,17 @@ inline bool has_signature(Bytes file) {
 
 bool read_frame(Bytes file, Frame& frame);
 
-// The entropy-coded bits, without stuffing and restart markers.
+// Holds the entropy-coded bits, without stuffing and restart markers.
 class Scan {
 public:
-    // Zeros after the end, which let a reader check its position only now and then.
+    // This many zeros follow the end, so that a reader needs to check its position only now and then.
     static constexpr size_t kPadding = 8192;
 
     bool read(const Frame& frame);
 
     const uint8_t* data() const { return bytes_.data(); }
     uint32_t bit_count() const { return interval_ends_.back(); }
-    // The bit at which each restart interval ends and the next begins.
+    // Returns the bit at which each restart interval ends and the next begins.
     const std::vector<uint32_t>& interval_ends() const { return interval_ends_; }
 
 private:
@@ -64,7 +64,7 @@ private:
     std::vector<uint32_t> interval_ends_;
 };
 
-// At least 57 bits from position `bit` on, at the top of the word.
+// Returns at least 57 bits from position `bit` on, at the top of the word.
 inline uint64_t peek(const uint8_t* data, uint32_t bit) {
     return __builtin_bswap64(load<uint64_t>(data + bit / 8)) << bit % 8;
 }

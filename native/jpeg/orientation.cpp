@@ -10,7 +10,8 @@ constexpr size_t kEntryBytes = 12;
 constexpr std::array<size_t, 14> kBytesOfType{0, 1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4};
 constexpr int kAbsent = -1;
 
-// EXIF data is a small TIFF file. The tag's value, kAbsent, or none if the first directory is not plainly sound.
+// EXIF data is a small TIFF file. Returns the orientation tag's value, or kAbsent without that tag, or nothing if the
+// first directory may be damaged.
 std::optional<int> read_tag(Bytes tiff) {
     const bool big_endian = tiff.starts_with("MM\0*"sv);
     if (tiff.size < 8 || !(big_endian || tiff.starts_with("II*\0"sv))) return {};

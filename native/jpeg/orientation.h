@@ -7,7 +7,7 @@
 
 namespace feedline::jpeg {
 
-// From 1 to 8; none if the metadata is unusual.
+// Returns a number from 1 to 8, or nothing if the metadata is unusual.
 std::optional<int> orientation_of(const Metadata& metadata);
 
 }  // namespace feedline::jpeg

@@ -3,12 +3,13 @@
 namespace feedline::jpeg {
 namespace {
 
-// Below this, finding the joints costs more than guessing saves.
+// In a shorter scan, joining the lanes' parts costs more than walking them side by side saves.
 constexpr uint32_t kFewestBitsToSplit = 8 * 2048;
 
-// A part of the scan. It is walked until it has `capacity` points, or to the end of the chunk that reaches `limit`.
+// Describes a part of the scan. It is walked until it has `capacity` points, or to the end of the chunk that reaches
+// `limit`.
 struct Stretch {
-    SeekPoint next;  // where the MCU after the last of `points` starts
+    SeekPoint next;  // The MCU after the last of `points` starts here.
     uint32_t limit;
     SeekPoint* points;
     int capacity;
@@ -16,7 +17,7 @@ struct Stretch {
     int64_t last_invalid_bit = -1;
 
     bool is_over() const { return count == capacity || next.bit >= limit; }
-    // Only the bits that fill up a byte may be left.
+    // Only the padding bits of the last byte may be left.
     bool ends_well_at(uint32_t end) const {
         return count == capacity && last_invalid_bit < 0 && round_up(next.bit, 8u) == end;
     }
@@ -70,7 +71,7 @@ public:
                 }
                 bit += skip.length;
                 cursor = size_t(book.successor[cursor]) + skip.run;
-                // A block's last write is the one that stays.
+                // Every symbol writes this, and the block's last symbol leaves the start of the next block.
                 lanes[lane].block_starts[cursor / kCursorsPerBlock] = bit;
             }
         }
@@ -99,8 +100,9 @@ private:
     void skip_long_symbol(Lane& lane) const {
         Symbol symbol = codebook_.read(lane.cursor, peek(scan_.data(), lane.bit));
         if (symbol.length == 0) {
-            // A guess that is not yet in step meets these in a sound file, so go on and judge later. One in the last
-            // byte may be mere filling; if it is not, its length takes the walk past the end.
+            // A lane that started at a guessed position meets invalid codes even in a sound file, so the walk goes on
+            // and is judged later. An invalid code in the last byte may be mere padding. If it is not, its length takes
+            // the walk past the end.
             if (lane.bit + 8 <= scan_.bit_count()) lane.stretch->last_invalid_bit = lane.bit;
             symbol = {16, kEndOfBlock, 0};
         }
@@ -159,7 +161,7 @@ bool walk_restart_intervals(Walker& walker, const Frame& frame, const Scan& scan
     return true;
 }
 
-// `known` stands where point number `joint` of `guess` does, so from there on the guess was right.
+// `known` has reached point number `joint` of `guess`, so the guess was right from there on and its points are kept.
 void adopt(Stretch& known, const Stretch& guess, int joint) {
     std::array<uint16_t, 3> shift;
     for (int index = 0; index < 3; ++index) shift[index] = known.next.dc[index] - guess.points[joint].dc[index];
@@ -186,7 +188,8 @@ void join(Walker& walker, Stretch& known, const Stretch& guess) {
     }
 }
 
-// Only the first lane knows where an MCU starts. The others guess, and Huffman codes soon fall into step by themselves.
+// Only the first lane knows where an MCU starts. The others start at a guessed position, which works because Huffman
+// codes soon synchronise by themselves.
 bool walk_with_guesses(Walker& walker, int mcus, uint32_t bits, SeekPoint* points, Buffer<SeekPoint>& scratch) {
     const int count = bits < kFewestBitsToSplit ? 1 : kLanes;
     SeekPoint* const guessed = scratch.reserve(size_t(count - 1) * mcus);

@@ -6,7 +6,7 @@
 
 namespace feedline::jpeg {
 
-// Fills one point for each MCU. False unless every code is valid and the MCUs fill the scan exactly.
+// Fills one point for each MCU. Returns false unless every code is valid and the MCUs fill the scan exactly.
 bool walk(const Frame& frame, const Scan& scan, Codebook& codebook, SeekPoint* points, Buffer<SeekPoint>& scratch);
 
 }  // namespace feedline::jpeg

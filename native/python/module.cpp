@@ -1,4 +1,4 @@
-// feedline._native: checks every argument, then works without the GIL. _native.pyi describes the calls.
+// Defines feedline._native. Each call checks its arguments and then works without the GIL. _native.pyi describes them.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
@@ -41,7 +41,7 @@ std::string to_string(const nb::bytes& bytes) {
     return {bytes.c_str(), bytes.size()};
 }
 
-// The contents of a bytes-like object, which stay where they are while this lives. Made and dropped with the GIL.
+// Keeps the contents of a bytes-like object in place. The GIL must be held to construct or destroy one.
 class Borrowed {
 public:
     explicit Borrowed(nb::handle object) {
@@ -83,7 +83,7 @@ public:
                 "the batch must be contiguous or channels-last");
     }
 
-    // False if there is no image, or it has another size.
+    // Returns false if there is no image, or if its size differs from the batch's.
     bool write(const std::optional<Planes>& image, int64_t row) const {
         if (!image || image->width != width_ || image->height != height_) return false;
         const ptrdiff_t index = checked_index(row, rows_);
@@ -108,7 +108,7 @@ private:
     const bool channels_last_, bypass_cache_;
 };
 
-// Images of one size, with their channels interleaved.
+// Views images of one size, with their channels interleaved.
 struct Images {
     const uint8_t* data;
     Size size;
@@ -127,7 +127,7 @@ struct Images {
 
     size_t bytes_each() const { return size_t(size.width) * size.height * channels; }
 
-    // Small, shuffled images are over before the processor has seen a pattern in the reads.
+    // Small images in shuffled order end before the processor's own prefetcher has seen a pattern in the reads.
     void prefetch(size_t index) const {
         for (size_t offset = 0; offset < std::min(bytes_each(), kMostPrefetched); offset += 64)
             __builtin_prefetch(data + index * bytes_each() + offset);
@@ -228,7 +228,7 @@ private:
             const std::optional<Bytes> bytes = workspace.read(path);
             return bytes ? workspace.from_jpeg(*bytes, geometry_, key, options) : std::nullopt;
         } catch (const std::bad_alloc&) {
-            return {};  // the caller's second attempt names the file
+            return {};  // Python then tries Pillow, and its error names the file.
         }
     }
 
@@ -320,7 +320,7 @@ NB_MODULE(_native, module) {
     // Daemon threads may still hold these objects at exit.
     nb::set_leak_warnings(false);
     bind_catalogue(module);
-    // What is written to must never be converted: that would fill a copy.
+    // Output arrays must never be converted, because the results would then go into a copy.
     nb::class_<Pipeline>(module, "Pipeline")
         .def(nb::init<nb::handle, const TableArray&, bool>(), "geometry"_a, "table"_a.none(), "exif"_a = false)
         .def("files", &Pipeline::files, "prefix"_a, "names"_a, "offsets"_a, "indices"_a, "keys"_a, "out"_a.noconvert(),

@@ -47,7 +47,7 @@ bool has_random_filter(nb::handle step) {
     return field<std::string>(step, "filter") == "random";
 }
 
-// For a step that may draw its filter.
+// Reads the resize of a step that may draw its filter at random.
 Resize random_resize(nb::handle step) {
     return {size(step), has_random_filter(step) ? Filter::kBilinear : filter(step)};
 }

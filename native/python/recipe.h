@@ -1,4 +1,4 @@
-// Reads the values of recipe.py.
+// Reads the steps that feedline/image/recipe.py defines.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -6,7 +6,7 @@
 namespace feedline::seek {
 namespace {
 
-constexpr uint64_t kMagic = 0x31304B4545534C46;  // "FLSEEK01"
+constexpr uint64_t kMagic = 0x31304B4545534C46;  // These bytes spell "FLSEEK01".
 constexpr size_t kMostPendingBytes = 16 << 20;
 constexpr size_t kLargestPack = 4 * kMostPendingBytes;
 
@@ -109,9 +109,9 @@ size_t Catalogue::pending_count() {
     return pending_.size();
 }
 
-// The slot that holds `key`, or the empty one where it belongs.
+// Returns the slot that holds `key`, or the empty one where it belongs.
 Catalogue::Slot& Catalogue::slot_for(uint64_t key) {
-    // By the low bits: a pack is sorted by the high ones.
+    // The low bits choose the slot, because a pack is sorted by the high bits and would fill neighbouring slots.
     const size_t mask = slots_.size() - 1;
     size_t index = key & mask;
     while (slots_[index].offset != 0 && slots_[index].key != key) index = (index + 1) & mask;

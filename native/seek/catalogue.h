@@ -13,20 +13,20 @@
 
 namespace feedline::seek {
 
-// Safe to use from many threads. No file is touched while its lock is held.
+// Many threads may use one at the same time. No file is touched while its lock is held.
 class Catalogue {
 public:
     enum class PackState { kLoaded, kUnreadable, kDamaged };
 
-    // The `size` bytes filed under `key`, unchecked.
+    // Copies the `size` bytes that are filed under `key` to `target`. The caller must check them.
     bool fetch(uint64_t key, size_t size, uint8_t* target);
     // Replaces what was filed under `key`, unless too much is pending already.
     void record(uint64_t key, Bytes entry);
 
     // The pack's entries replace those known so far, pending ones included.
     PackState add_pack(const std::string& path);
-    // As many pending entries as fit a pack of `largest` bytes; nothing if none does. They stay pending until the pack
-    // is added.
+    // Returns a pack of at most `largest` bytes with as many pending entries as fit, or nothing if none does. They stay
+    // pending until the pack is added.
     std::vector<uint8_t> pack_pending(size_t largest);
 
     size_t published_count();
@@ -39,7 +39,7 @@ private:
     struct Slot {
         uint64_t key;
         uint32_t pack;
-        uint32_t offset;  // zero in an empty slot
+        uint32_t offset;  // This is zero in an empty slot.
     };
 
     Slot& slot_for(uint64_t key);
@@ -48,10 +48,11 @@ private:
 
     std::mutex mutex_;
     std::vector<std::string> packs_;
-    std::vector<Slot> slots_ = std::vector<Slot>(16);  // open addressing: a data set has millions
+    // The table uses open addressing to save memory, since a data set has millions of entries.
+    std::vector<Slot> slots_ = std::vector<Slot>(16);
     size_t used_slots_ = 0;
     std::unordered_map<uint64_t, std::vector<uint8_t>> pending_;
-    std::atomic<size_t> pending_bytes_{0};  // what they would add to a pack
+    std::atomic<size_t> pending_bytes_{0};  // This is what the pending entries would add to a pack.
 };
 
 }  // namespace feedline::seek

@@ -6,12 +6,12 @@ namespace {
 constexpr int kLanes = 4;
 constexpr size_t kStride = 16 * kLanes;
 
-// The fractions of the square roots of the first primes.
+// These are the fractional parts of the square roots of the first primes.
 constexpr uint64_t kConstants[2 * kLanes] = {0x6A09E667F3BCC908, 0xBB67AE8584CAA73B, 0x3C6EF372FE94F82B,
                                              0xA54FF53A5F1D36F1, 0x510E527FADE682D1, 0x9B05688C2B3E6C1F,
                                              0x1F83D9ABFB41BD6B, 0x5BE0CD19137E2179};
 
-// Both halves of the product, plus the factors so that a zero in one does not erase the other.
+// Combines both halves of the product, and adds the factors so that a zero in one does not erase the other.
 uint64_t mix(uint64_t first, uint64_t second) {
     const __uint128_t product = __uint128_t(first) * second;
     return (uint64_t(product) ^ uint64_t(product >> 64)) + (first ^ second);

@@ -1,11 +1,11 @@
-// A fast hash of every byte. It names index entries on disk, so a change needs a new version of the format.
+// Hashes every byte quickly. The hash names index entries on disk, so a change needs a new version of the format.
 #pragma once
 
 #include "buffer.h"
 
 namespace feedline::seek {
 
-// Guards against accidents. It is not cryptographic.
+// A digest guards against accidents. It is not cryptographic.
 struct Digest {
     uint64_t key, check;
 };

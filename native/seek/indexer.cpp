@@ -10,7 +10,7 @@ static_assert(offsetof(jpeg::SeekPoint, dc) + sizeof(jpeg::SeekPoint::dc) == kPo
 
 // Walking a shorter scan takes about as long as fetching its entry.
 constexpr size_t kShortestIndexedScan = 6 << 10;
-// Keeps an entry under 3.6% of its file.
+// This keeps an entry under 3.6% of its file's size.
 constexpr size_t kScanBytesPerPoint = 280;
 // In a wide image, more points in a row save next to nothing.
 constexpr int kMostPointsInRow = 32;
@@ -32,7 +32,7 @@ bool Indexer::find(Bytes file, jpeg::Decoder& decoder, Catalogue* catalogue, Byt
     uint8_t* const entry = entry_.reserve(size);
     uint8_t* const packed = entry + kChecksumBytes;
     const Digest name = digest(file);
-    // Seeded with the other half of the digest, so that another file's entry fails too.
+    // The checksum is seeded with the other half of the digest, so that another file's entry fails it too.
     const auto checksum = [&] { return digest({packed, count * kPointBytes}, name.check).key; };
     const auto is_sound = [&] { return load<uint64_t>(entry) == checksum(); };
     found_ = {entry, size};

@@ -9,15 +9,15 @@
 
 namespace feedline::seek {
 
-// One for each thread, reused from file to file.
+// Each thread has one, and reuses it from file to file.
 class Indexer {
 public:
-    // `decoder` has read the scan of `file`; `catalogue` may be null. False if the scan is not sound.
-    // `offered` is used if it proves to be this file's entry.
+    // Fills `index`, or returns false if the scan is damaged. `decoder` must have read the scan of `file`, and
+    // `catalogue` may be null. `offered` is used if it proves to be this file's entry.
     bool find(Bytes file, jpeg::Decoder& decoder, Catalogue* catalogue, Bytes offered, jpeg::SeekIndex& index);
-    // The entry of the last file that `find` succeeded on with a catalogue; empty if that file gets none.
+    // Returns the entry of the last file that `find` succeeded on with a catalogue. It is empty if that file gets none.
     Bytes entry() const { return found_; }
-    // Whether that entry was found, and not made.
+    // Tells whether that entry existed already.
     bool had_entry() const { return had_entry_; }
 
 private:
