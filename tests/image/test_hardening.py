@@ -21,7 +21,7 @@ from feedline import Loader
 from feedline.image import seek_cache
 from feedline.util.threads import cached_property
 
-COUNT, SIZE = 12, (200, 160)  # large enough to get a seek index
+COUNT, SIZE = 12, (200, 160)  # The images are large enough to get a seek index.
 
 
 def epoch(make_source, **options):
@@ -35,7 +35,7 @@ def data(tmp_path_factory):
     write_folder(root / "folder", COUNT, SIZE)
     write_shards(root / "shards", (5, 7), SIZE)
     for path in root.rglob("*"):
-        os.utime(path, (time.time() - 3600,) * 2)  # what has just changed is not cached
+        os.utime(path, (time.time() - 3600,) * 2)  # A file that has just changed is not cached.
     return root
 
 
@@ -96,7 +96,7 @@ def test_a_job_killed_at_any_point_of_writing_the_cache_spoils_no_other(source, 
             break
         assert epoch(source) == epoch(source) == right
     assert outcome == right
-    assert fatal >= 4  # at least two files, each made and renamed
+    assert fatal >= 4  # At least two files are each created and renamed.
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: bytes(len(data))])

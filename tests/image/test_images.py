@@ -46,7 +46,7 @@ def folder_of(root, files):
 
 
 def outcomes(source, **options):
-    """Each sample's image, or its error."""
+    """Return each sample's image, or its error."""
     found = []
     with Loader(source, 1, **{"num_workers": 1, **options}) as loader:
         batches = iter(loader)
@@ -66,7 +66,7 @@ def differing(found, expected):
 
 @pytest.fixture(params=["native", "Pillow", "processes", "shard", "indexing"])
 def read(request, tmp_path, monkeypatch):
-    """Reads files in one of the ways that there are."""
+    """Read files through each of the ways to load them in turn."""
 
     def read(files):
         if request.param == "shard":
@@ -261,7 +261,8 @@ def test_exif_turns_the_image_before_the_transform_and_only_on_request(tmp_path,
     source = ImageFolder(folder_of(tmp_path, files), transform, exif=exif)
     expected = [transform(pillows(data, exif)) for data in files]
     source = feedline.Cached(source) if way == "cached" else source
-    for found in outcomes(source), outcomes(source), [image for image, _ in source]:  # the second from the index
+    # The second pass reads through the seek index.
+    for found in outcomes(source), outcomes(source), [image for image, _ in source]:
         assert [n for n, pair in enumerate(zip(found, expected, strict=True)) if not torch.equal(*pair)] == []
 
 

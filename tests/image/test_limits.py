@@ -46,7 +46,7 @@ def refusal(function, spare_megabytes=200):
 
 
 def claiming(kind, side):
-    """A small image whose header says that it is a large square."""
+    """Return a small image whose header says that it is a large square."""
     file = io.BytesIO()
     picture(0, 16, 16).save(file, kind, lossless=True)
     data = bytearray(file.getvalue())

@@ -1,4 +1,4 @@
-"""The geometric steps that only timm has, natively against the reference."""
+"""Compares the native code with the reference, for the geometric steps that only timm has."""
 
 import numpy as np
 import pytest

@@ -156,7 +156,7 @@ def test_samples_far_out_of_range_are_left_to_pillow(tmp_path):
 
 
 def with_segments(data, *segments, names=b"\1\2\3"):
-    """`data` with these segments in place of its JFIF one, and its components renamed."""
+    """Return `data` with these segments in place of its JFIF one, and its components renamed."""
     body = bytearray(data[20:])
     frame, scan = body.index(b"\xff\xc0"), body.index(b"\xff\xda")
     body[frame + 10 : frame + 19 : 3] = body[scan + 5 : scan + 11 : 2] = names

@@ -1,4 +1,4 @@
-"""Edits, tables, batches and errors, with the extension and without it."""
+"""Checks edits, tables, batches and errors, with the extension and without it."""
 
 import itertools
 import os

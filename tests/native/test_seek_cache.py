@@ -41,7 +41,7 @@ def paths(tmp_path):
 
 
 def new_run(namespace="data"):
-    """A store as a new process would have it."""
+    """Return a store as a new process would have it."""
     return SeekStore(cache_directory(), namespace)
 
 
@@ -66,7 +66,7 @@ def total_size(files):
 
 
 def digest(data, seed=0):
-    """The hash of seek/hash.cpp, written again so that a test can forge checksums."""
+    """Compute the hash of seek/hash.cpp again, so that a test can forge checksums."""
     constants = [0x6A09E667F3BCC908, 0xBB67AE8584CAA73B, 0x3C6EF372FE94F82B, 0xA54FF53A5F1D36F1]
     others = [0x510E527FADE682D1, 0x9B05688C2B3E6C1F, 0x1F83D9ABFB41BD6B, 0x5BE0CD19137E2179]
 
@@ -213,7 +213,7 @@ def test_a_forged_entry_touches_no_wrong_memory(cache, tmp_path, options):
 
 
 def test_an_unwritable_cache_keeps_entries_in_memory_and_says_why(cache, paths, monkeypatch):
-    (cache / "file").touch()  # permissions would not stop root
+    (cache / "file").touch()  # Permissions would not stop root.
     monkeypatch.setenv("FEEDLINE_CACHE", str(cache / "file" / "cache"))
     store = SeekStore.of("data")
     assert (epoch(store, paths), epoch(store, paths)) == (COUNT, 0)

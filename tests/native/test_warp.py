@@ -1,4 +1,4 @@
-"""The native affine transform against Pillow's."""
+"""Compares the native affine transform with Pillow's."""
 
 import math
 import platform

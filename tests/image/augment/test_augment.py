@@ -1,4 +1,4 @@
-"""torchvision's augmentations on Feedline's threads, against the real ones."""
+"""Compares Feedline's translations of torchvision's augmentations with the real ones."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""What timm's create_transform builds, on Feedline's threads, against the real timm."""
+"""Compares Feedline's translations of what timm's create_transform builds with the real timm."""
 
 import csv
 import hashlib
@@ -248,10 +248,10 @@ def test_a_pretrained_resnet_scores_the_same_as_through_timms_transform(real_dat
     truth = torch.tensor([classes[photos / path] for path, _ in torchvision.datasets.ImageFolder(photos).samples])
 
     images = batch_of(photos, transform, channels_last=True)
-    assert torch.equal(images, stock(photos, transform))  # so one pass gives both scores
+    assert torch.equal(images, stock(photos, transform))  # One pass therefore gives both scores.
     model.to(memory_format=torch.channels_last)
     with torch.inference_mode():
-        guesses = torch.cat([model(part).argmax(1) for part in images.split(5)])  # fits the processor's cache
+        guesses = torch.cat([model(part).argmax(1) for part in images.split(5)])  # Five fit the CPU's cache.
     correct = int((guesses == truth).sum())
     print(f"top-1: {correct} of {len(truth)}")
     assert correct > 0.6 * len(truth)

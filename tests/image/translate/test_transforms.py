@@ -1,4 +1,4 @@
-"""Recognised transforms against the real torchvision."""
+"""Compares recognised transforms with the real torchvision."""
 
 import copy
 from collections import Counter
@@ -173,7 +173,7 @@ def test_anything_else_gives_torchvisions_result_and_one_warning_that_names_it(f
 def test_a_foreign_step_leaves_the_native_work_before_it_unchanged(folder, place):
     known = augment().transforms
     if place == 1:
-        del known[1]  # a flip after the foreign step would draw from torch's generator
+        del known[1]  # A flip after the foreign step would draw from torch's generator.
     with_foreign = v1.Compose([*known[:place], v1.Lambda(lambda image: image), *known[place:]])
     assert_same(ours(folder, with_foreign, num_workers=1), ours(folder, v1.Compose(known)))
     assert "Native: RandomResizedCrop" in feedline.Loader(feedline.ImageFolder(folder, with_foreign), 4).explain()

@@ -23,6 +23,8 @@ _GROUP_BYTES = 1 << 20
 
 
 class AugmentingRenderer(Renderer):
+    """Has a `Renderer`'s methods, and runs the operations between two plain renderers."""
+
     def __init__(
         self,
         geometry: recipe.Geometry,
