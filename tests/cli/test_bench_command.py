@@ -13,23 +13,22 @@ from support.shards import write_shards
 from torch.utils.data import Subset
 
 import feedline
-from feedline.cli.bench import report
-from feedline.cli.bench.diagnosis import diagnose
-from feedline.cli.bench.figures import STAGES, Epoch, Figures, Images
-from feedline.cli.bench.measuring import worker_counts
-from feedline.cli.check.findings import UNFUSED_START
+from feedline.cli.bench import worker_counts
+from feedline.cli.bench_diagnosis import STAGES, EpochFigures, Figures, ImageFigures, diagnose
+from feedline.cli.bench_report import show_bench, summarise_bench
+from feedline.cli.check_findings import UNFUSED_START
 from feedline.cli.race import Race, pace, stock_twin
 from feedline.image.extension import native_missing
 
 pytest_plugins = ["support.commands"]
 
 QUICK = "--seconds", 0.01
-PHOTOS = Images({}, 500, 375)
+PHOTOS = ImageFigures({}, 500, 375)
 
 
 def epoch(rate=1000.0, **spent):
     """Of 50 seconds, so two workers that are always busy spend 100."""
-    return Epoch([rate], 50, dict.fromkeys(STAGES, 0) | spent)
+    return EpochFigures([rate], 50, dict.fromkeys(STAGES, 0) | spent)
 
 
 def figures(later, **more):
@@ -47,12 +46,20 @@ UNFUSED = {
     ("given", "kinds", "words"),
     [
         (figures(DECODING), ["decoding"], "70% of the workers' time, which is usual for photos. Only more cores"),
-        (figures(DECODING, images=Images({"PNG": 0.8})), ["decoding"], "80% of the files (PNG). Save those as"),
-        (figures(DECODING, images=Images({}, 4000, 3000)), ["decoding"], "large, about 4,000x3,000. Store copies"),
+        (figures(DECODING, images=ImageFigures({"PNG": 0.8})), ["decoding"], "80% of the files (PNG). Save those as"),
+        (
+            figures(DECODING, images=ImageFigures({}, 4000, 3000)),
+            ["decoding"],
+            "large, about 4,000x3,000. Store copies",
+        ),
         (figures(DECODING, native_missing="it was not built"), ["decoding"], "into use: it was not built"),
         (figures(DECODING, as_stored=epoch(read=90, decode=10)), ["storage", "decoding"], "90% of the workers' time"),
         (figures(DECODING, as_stored=epoch(read=0.009, decode=0.001)), ["decoding"], "usual for photos"),
-        (figures(DECODING, images=Images({UNFUSED_START: 1.0})), ["decoding"], "fused step. Start it with the crop"),
+        (
+            figures(DECODING, images=ImageFigures({UNFUSED_START: 1.0})),
+            ["decoding"],
+            "fused step. Start it with the crop",
+        ),
         (figures(epoch(read=80, decode=20)), ["storage"], "local SSD"),
         (figures(epoch(read=80, decode=20), is_remote=True), ["storage"], "cache_bytes"),
         (figures(epoch(read=100), images=None), ["copying"], "nothing is decoded"),
@@ -86,7 +93,7 @@ def test_the_limit_is_named_with_what_to_change(given, kinds, words):
 
 def test_the_rates_are_medians_beside_the_stock_loaders_best(capsys):
     stock = {0: [100.0], 2: [240.0, 250.0, 900.0], 4: [200.0]}
-    report.show(report.summarise("data", figures(DECODING, first=epoch(500), stock=stock, index_hit_rate=0.5), []))
+    show_bench(summarise_bench("data", figures(DECODING, first=epoch(500), stock=stock, index_hit_rate=0.5)))
     text = " ".join(capsys.readouterr().out.split())
     assert "DataLoader 250 samples/s with 2 workers, the best of 0, 2, 4 " in text
     assert "first epoch 500 samples/s 2.0 times" in text

@@ -9,7 +9,7 @@ import pytest
 from support.common import picture, write_folder
 
 import feedline
-from feedline.cli.demo.selection import MOST_IMAGES, select
+from feedline.cli.demo_images import MOST_IMAGES, split_folder
 
 LOADER_THAT_FORGETS_ITS_PLACE = """
 import feedline, feedline.cli
@@ -89,8 +89,8 @@ def test_a_large_folder_is_cut_down_to_a_few_well_filled_classes(tmp_path, file_
     os.truncate(path, file_bytes)
     large = feedline.ImageFolder(tmp_path)
     large.samples = [(str(path), number % 100) for number in range(30_000)]
-    selection = select(large)
-    chosen = selection.training + selection.held_out
+    split = split_folder(large)
+    chosen = split.training + split.held_out
     assert len(chosen) == len(set(chosen)) == images
-    assert len(selection.labels) == 8
-    assert {large.targets[index] for index in chosen} == set(selection.labels)
+    assert len(split.labels) == 8
+    assert {large.targets[index] for index in chosen} == set(split.labels)

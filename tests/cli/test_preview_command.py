@@ -9,7 +9,7 @@ from support.common import MEAN, STD
 from support.shards import write_shards
 
 import feedline
-from feedline.cli.preview.pixels import for_the_eye
+from feedline.cli.preview import to_picture
 
 pytest_plugins = ["support.commands"]
 
@@ -108,11 +108,11 @@ def test_samples_that_are_no_images_are_refused(run, tmp_path):
 
 
 def test_values_of_an_unknown_scale_are_stretched():
-    assert np.asarray(for_the_eye(torch.tensor([[[-3.0, -2.0, 2.0]]]), []))[0, :, 0].tolist() == [0, 51, 255]
+    assert np.asarray(to_picture(torch.tensor([[[-3.0, -2.0, 2.0]]]), []))[0, :, 0].tolist() == [0, 51, 255]
 
 
 def test_a_normalisation_is_undone_in_any_floating_type():
     from torchvision.transforms import Normalize
 
     step = Normalize(MEAN, STD)
-    assert for_the_eye(step(torch.full((3, 1, 1), 0.2)).half(), [step]).getpixel((0, 0)) == (51, 51, 51)
+    assert to_picture(step(torch.full((3, 1, 1), 0.2)).half(), [step]).getpixel((0, 0)) == (51, 51, 51)

@@ -56,11 +56,11 @@ def test_presigned_urls_need_no_credentials(options, local):
 
 
 def test_an_index_with_seek_points_is_published_to_the_bucket_and_read_from_it(options, local, monkeypatch):
-    from feedline.cli import indexing
+    from feedline.cli.index import IndexOptions, run_index
 
     for name, value in options.items():
         monkeypatch.setenv(f"AWS_{name.upper()}", value)
-    indexing.run(["s3://job/*.tar"], None, None, indexing.Wishes("s3://job/index", seek_points=True, again=False))
+    run_index(["s3://job/*.tar"], None, None, IndexOptions("s3://job/index", seek_points=True, again=False))
     assert batches("s3://job/*.tar", index="s3://job/index") == batches(local)
 
 

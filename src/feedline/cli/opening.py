@@ -19,7 +19,7 @@ from feedline.sources.growing import GrowingSource
 from feedline.sources.tars import Tars, has_image
 from feedline.storage.objects import is_url, shown
 
-PATIENCE_SECONDS = 60.0  # for a batch, where the config sets no timeout
+TIMEOUT_SECONDS = 60.0  # A batch may take this long, unless the config sets a timeout.
 
 _CONFIG_ENDINGS = (".yaml", ".yml", ".json", ".toml")
 _SHARD_ENDINGS = (".tar", ".tar.gz", ".tgz")
@@ -30,11 +30,14 @@ def is_config(path: str) -> bool:
     return path.lower().endswith(_CONFIG_ENDINGS) and not is_url(path) and not os.path.isdir(os.path.expanduser(path))
 
 
-def usual_transform() -> Transform:
-    """ImageNet's, for photos that come without a config."""
-    normalize = T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    usual: Transform = T.Compose([T.RandomResizedCrop(224), T.RandomHorizontalFlip(), T.ToTensor(), normalize])
-    return usual
+def imagenet_transform(*geometry: Any) -> Any:
+    return T.Compose([*geometry, T.ToTensor(), T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))])
+
+
+def open_as_for_training(path: str, section: str | None, labels: str | None, **options: Any) -> Loader[Any]:
+    """Open a loader. Without a config it augments photos as for ImageNet, and replaces any number of bad samples."""
+    transform = imagenet_transform(T.RandomResizedCrop(224), T.RandomHorizontalFlip())
+    return open_loader(path, section, labels, transform, on_error="replace", max_errors=sys.maxsize, **options)
 
 
 def open_loader(
@@ -45,7 +48,7 @@ def open_loader(
     open_shards: Callable[[str, Transform], Any] = Tars,
     **options: Any,
 ) -> Loader[Any]:
-    """The config's loader; or one of the data at `path`, with `transform` for its photos and these `options`."""
+    """Build the config's loader, or else one for the data at `path`, with `transform` and these `options`."""
     path = os.path.expanduser(path)
     if labels is not None and not os.path.isdir(path):
         raise ConfigError(f"--labels is for a folder of images, and {shown(path)!r} is not a folder; leave it out.")
@@ -56,18 +59,18 @@ def open_loader(
             f"--section is for a config, and {shown(path)!r} ends in none of {' '.join(_CONFIG_ENDINGS)}; leave it out."
         )
     else:
-        are_shards = labels is None and names_shards(path)
-        source = open_shards(shards_in(path), transform) if are_shards else _folder(path, labels, transform)
+        are_shards = labels is None and _names_shards(path)
+        source = open_shards(_shard_pattern(path), transform) if are_shards else _folder(path, labels, transform)
         if are_shards and not has_image(source):
             source.transform = None
         loader = Loader(source, topology=Topology(), **options)
     if loader.num_workers:
-        loader.timeout = loader.timeout or PATIENCE_SECONDS
+        loader.timeout = loader.timeout or TIMEOUT_SECONDS
     return loader
 
 
-def names_shards(path: str) -> bool:
-    """A folder may hold both: shards and their published index, or class folders and the tars that they came from."""
+def _names_shards(path: str) -> bool:
+    """A folder may hold shards and their published index, or class folders and the tars that they came from."""
     if os.path.isdir(path):
         folders, files = _contents(path)
         classes = [name for name in folders if not os.path.exists(os.path.join(path, name, "tars.manifest"))]
@@ -76,7 +79,7 @@ def names_shards(path: str) -> bool:
     return is_url(path) or path.lower().endswith(_SHARD_ENDINGS) or is_pattern
 
 
-def shards_in(path: str) -> str:
+def _shard_pattern(path: str) -> str:
     """A folder stands for its plain shards. If it has only compressed ones, those get their own error."""
     if os.path.isdir(path) and not any(name.endswith(".tar") for name in _contents(path)[1]):
         return os.path.join(glob.escape(path), "*.t*gz")
@@ -106,7 +109,7 @@ def _folder(path: str, labels: str | None, transform: Transform) -> Any:
 
 
 def _contents(path: str) -> tuple[list[str], list[str]]:
-    """The names of the folders and of the files."""
+    """Return the names of the folders and the names of the files."""
     try:
         with os.scandir(path) as entries:
             shown_entries = [(entry.name, _is_folder(entry)) for entry in entries if not is_hidden(entry.name)]
@@ -116,16 +119,16 @@ def _contents(path: str) -> tuple[list[str], list[str]]:
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
-    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # a link to itself would raise
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # is_dir raises on a link to itself.
 
 
 def _mnist_in(path: str) -> Any:
-    """The training split, which only the labels themselves tell from Fashion-MNIST's in a plain folder."""
+    """Open the training split, if there is one. In a plain folder only the labels tell MNIST from Fashion-MNIST."""
     name = "train-images-idx3-ubyte"
     for kind in feedline.FashionMNIST, feedline.MNIST:
-        if _has(os.path.join(path, kind.__name__, "raw", name)):
+        if _has_idx_file(os.path.join(path, kind.__name__, "raw", name)):
             return kind(path, transform=T.ToTensor())
-    if not _has(os.path.join(path, name)):
+    if not _has_idx_file(os.path.join(path, name)):
         return None
     with warnings.catch_warnings(record=True) as objections:
         warnings.simplefilter("always", FeedlineWarning)
@@ -134,8 +137,8 @@ def _mnist_in(path: str) -> Any:
     return feedline.FashionMNIST(path, transform=T.ToTensor()) if is_fashion else digits
 
 
-def _has(idx_file: str) -> bool:
-    return os.path.isfile(idx_file) or os.path.isfile(idx_file + ".gz")
+def _has_idx_file(path: str) -> bool:
+    return os.path.isfile(path) or os.path.isfile(path + ".gz")
 
 
 def _configured(path: str, section: str | None) -> Loader[Any]:
@@ -155,6 +158,9 @@ def _configured(path: str, section: str | None) -> Loader[Any]:
         raise ConfigError(f"{path!r} builds a {type(built).__name__}; name a config, or a section, that is a loader's.")
     if isinstance(built.dataset, GrowingSource):
         raise ConfigError(f"{path!r} reads a stream, which has no fixed contents; see it with `feedline stream URL`.")
-    # This machine need not be the one that trains.
-    built._device, built.pin_memory, built._split_stages = None, False, False
+    built._device, built.pin_memory, built._split_stages = (
+        None,
+        False,
+        False,
+    )  # This machine need not be the one that trains.
     return built

@@ -1,4 +1,4 @@
-"""How every command prints: styles and bars on a terminal, plain lines in a pipe or a log, and nothing unescaped."""
+"""Prints for every command. A terminal gets styles and bars, a pipe gets plain lines, and all text is escaped."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ import time
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Annotated, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import typer
 from rich.console import Console
@@ -20,8 +20,6 @@ from rich.text import Text
 
 from feedline.errors import FeedlineError, FeedlineWarning
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
-
 BAD_DATA, WRONG_CALL = 1, 2
 
 _Item = TypeVar("_Item")
@@ -29,16 +27,16 @@ _SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_DRAWINGS = 0.1
 _TITLE_WIDTH = 9
 _ARGUMENT = re.compile(r"\bpass (section|labels)=")
-_JOINERS = "\u200c\u200d"  # part of ordinary spelling in Persian and in India's scripts
+_JOINERS = "\u200c\u200d"  # These are part of ordinary spelling in Persian and in India's scripts.
 
 
 def plain(text: object) -> str:
-    """With control characters, line breaks, changes of direction and undecodable bytes written as escapes."""
-    return "".join(map(_harmless, str(text)))
+    """Escape control characters, line breaks, changes of direction and undecodable bytes."""
+    return "".join(map(_escaped, str(text)))
 
 
 def say(text: str, style: str | None = None, indent: int = 0) -> None:
-    """One line. A terminal gets it broken between words, never in a path, and continued at column `indent`."""
+    """Print one line. On a terminal it wraps between words, never inside a path, and continues at column `indent`."""
     console = _console(stderr=False)
     line = _printable(text, console)
     if console.is_terminal:
@@ -55,14 +53,14 @@ def heading(text: str) -> None:
 
 
 def titled(title: str, lines: Iterable[str]) -> None:
-    """Lines in a column, with a short title beside the first."""
+    """Print lines in a column, with a short title beside the first."""
     for number, line in enumerate(lines):
         say(f"{'' if number else title:<{_TITLE_WIDTH}}{line}", indent=_TITLE_WIDTH)
 
 
 def complain(kind: str, problem: object) -> None:
     console = _console(stderr=True)
-    line = str(problem).partition("\n\nIn worker")[0]  # the rest is a traceback
+    line = str(problem).partition("\n\nIn worker")[0]  # The rest is a traceback.
     console.print(Text.assemble((f"{kind}: ", "bold red"), _printable(line, console)))
 
 
@@ -72,7 +70,7 @@ def fail(problem: object, status: int) -> NoReturn:
 
 
 def print_json(result: Any) -> None:
-    """In ASCII. A byte that is not UTF-8 becomes the text `\\xNN`, since strict parsers refuse a lone surrogate."""
+    """Print ASCII. A byte that is not UTF-8 becomes the text `\\xNN`, since strict parsers refuse a lone surrogate."""
     print(json.dumps(_encodable(result), indent=2, allow_nan=False), flush=True)
 
 
@@ -82,7 +80,7 @@ def counted(count: int, thing: str, things: str | None = None) -> str:
 
 @contextlib.contextmanager
 def at_work() -> Iterator[list[str]]:
-    """Keeps the user's code off stdout, shows and gathers warnings, and takes Feedline's errors for a wrong call."""
+    """Keep the user's code off stdout, show and collect warnings, and treat Feedline's errors as a wrong call."""
     warned: list[str] = []
 
     def note(message: object, *_: Any, **__: Any) -> None:
@@ -90,7 +88,7 @@ def at_work() -> Iterator[list[str]]:
             warned.append(str(message))
             complain("Warning", message)
 
-    logger, handler = logging.getLogger("feedline"), _Noting(note)
+    logger, handler = logging.getLogger("feedline"), _WarningHandler(note)
     logger.addHandler(handler)
     try:
         with _stdout_diverted(), warnings.catch_warnings():
@@ -105,12 +103,12 @@ def at_work() -> Iterator[list[str]]:
 
 @contextlib.contextmanager
 def progress(label: str, total: int, *, is_result: bool = False) -> Iterator[Callable[[int], None]]:
-    """Gives the function to call with each amount of work done. It shows on stderr and goes, unless `is_result`."""
+    """Yield a function to call with each amount of work done. With `is_result` the bar stays, on stdout."""
     console = _console(stderr=not is_result)
     has_bar = console.is_terminal and not console.is_dumb_terminal
     title = TextColumn("{task.description}", markup=False)
     columns = title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
-    # No refresh thread, since workers are forked and timings taken while the bar is up.
+    # There is no refresh thread, since workers are forked and timings are taken while the bar is up.
     bar = Progress(*columns, console=console, auto_refresh=False, transient=not is_result, redirect_stdout=False)
     task, done, shown_at = bar.add_task(f"{label:<24}", total=total), 0, time.monotonic()
 
@@ -129,15 +127,15 @@ def progress(label: str, total: int, *, is_result: bool = False) -> Iterator[Cal
         yield advance
 
 
-def track(items: Iterable[_Item], label: str, total: int) -> Iterator[_Item]:
-    """`items`, with their progress as a line of the result."""
-    with progress(label, total, is_result=True) as advance:
+def track(items: Iterable[_Item], label: str, total: int, *, is_result: bool = False) -> Iterator[_Item]:
+    """Yield the items and show the progress."""
+    with progress(label, total, is_result=is_result) as advance:
         for item in items:
             yield item
             advance(1)
 
 
-class _Noting(logging.Handler):
+class _WarningHandler(logging.Handler):
     def __init__(self, note: Callable[[object], None]) -> None:
         super().__init__(logging.WARNING)
         self._note = note
@@ -147,13 +145,13 @@ class _Noting(logging.Handler):
 
 
 def _console(stderr: bool) -> Console:
-    """For the stream as it is now. No markup: file names may hold square brackets."""
+    """Make a console for the stream as it is now. Markup is off, since file names may hold square brackets."""
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 @contextlib.contextmanager
 def _stdout_diverted() -> Iterator[None]:
-    """The descriptor too, for C libraries and for workers that are not forked."""
+    """Send stdout to stderr. The descriptor is redirected too, for C libraries and for workers that are not forked."""
     sys.stdout.flush()
     kept = os.dup(1)
     try:
@@ -167,11 +165,11 @@ def _stdout_diverted() -> Iterator[None]:
 
 
 def _printable(text: str, console: Console) -> str:
-    """A name need not be valid in the terminal's encoding."""
+    """Escape what the terminal's encoding cannot show, since a file's name may hold anything."""
     return plain(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
-def _harmless(character: str) -> str:
+def _escaped(character: str) -> str:
     if unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp") and character not in _JOINERS:
         is_byte = "\udc80" <= character <= "\udcff"
         return f"\\x{ord(character) & 0xFF:02x}" if is_byte else character.encode("unicode_escape").decode()
@@ -180,7 +178,7 @@ def _harmless(character: str) -> str:
 
 def _encodable(value: Any) -> Any:
     if isinstance(value, str):
-        return re.sub("[\ud800-\udfff]", lambda found: _harmless(found[0]), value)
+        return re.sub("[\ud800-\udfff]", lambda found: _escaped(found[0]), value)
     if isinstance(value, dict):
         return {_encodable(key): _encodable(item) for key, item in value.items()}
     return [_encodable(item) for item in value] if isinstance(value, list | tuple) else value

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torchvision
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from feedline.cli import parts
+from feedline.cli import datasets
 from feedline.errors import WorkerError
 from feedline.loading.loader import Loader
 from feedline.sources.adapters import reads_as
@@ -20,10 +20,10 @@ from feedline.sources.cached import Cached, cached_source, empty_cache
 from feedline.sources.folder import ImageFolder
 
 
-class Run(NamedTuple):
+class Timing(NamedTuple):
     samples: int
     seconds: float
-    spent: dict[str, float]  # what each of the loader's `_seconds` figures grew by
+    spent: dict[str, float]  # Each of the loader's `_seconds` figures grew by this much.
 
     @property
     def rate(self) -> float:
@@ -33,7 +33,7 @@ class Run(NamedTuple):
 class Race:
     """Each run lasts about `seconds`. A first epoch picks the samples, and the others keep to those.
 
-    Seek points go to a scratch cache meanwhile, so that a first epoch is one, whatever was trained on before.
+    Seek points go to a scratch cache meanwhile, so that a first epoch finds none from earlier training.
     """
 
     def __init__(self, loader: Loader[Any], seconds: float) -> None:
@@ -49,10 +49,10 @@ class Race:
     def __exit__(self, *exception: object) -> None:
         self._scratch.close()
 
-    def first_epoch(self) -> Run:
+    def first_epoch(self) -> Timing:
         self._scratch.close()
         self._scratch.enter_context(_scratch_cache())
-        for layer in parts.layers_of(self._loader.dataset):
+        for layer in datasets.layers_of(self._loader.dataset):
             if isinstance(layer, Cached):
                 empty_cache(layer)
         before = self._loader.stats()["batches"]
@@ -60,14 +60,14 @@ class Race:
         self._steps = self._loader.stats()["batches"] - before
         return run
 
-    def later_epoch(self) -> Run:
-        """Over what the last first epoch has read."""
+    def later_epoch(self) -> Timing:
+        """Time the samples that the latest first epoch read."""
         if self._steps < len(self._loader):
             return self._feedline(itertools.islice(self._loader, self._steps))
         return self._feedline(itertools.chain.from_iterable(itertools.repeat(self._loader)))
 
-    def stock(self, workers: int) -> Run:
-        """At its best: without a pause between epochs."""
+    def stock(self, workers: int) -> Timing:
+        """Time torch's DataLoader at its best, which is without a pause between epochs."""
         loader, work = self._loader, self._loader._setup().work
         wanted, delivered = itertools.tee(itertools.cycle(self.batches()))
 
@@ -77,7 +77,7 @@ class Race:
                 batch_sampler=wanted,
                 num_workers=workers,
                 collate_fn=work.collate_fn,
-                worker_init_fn=parts.starting(loader.worker_init_fn, loader.dataset),
+                worker_init_fn=datasets.worker_init_for(loader.worker_init_fn, loader.dataset),
                 timeout=loader.timeout if workers else 0,
                 multiprocessing_context=loader.multiprocessing_context if workers else None,
             )
@@ -87,17 +87,17 @@ class Race:
                 yield len(indices)
 
         with _stock_failures():
-            return Run(*pace(sizes(), workers, self._seconds), {})
+            return Timing(*pace(sizes(), workers, self._seconds), {})
 
     def batches(self) -> Iterator[list[int]]:
-        """Of the samples that were picked, without the bad ones, at which the stock loader would stop."""
+        """Yield the indices of the picked batches. Bad samples are left out, since the stock loader would stop."""
         bad = self._loader._tally._bad
         for step in itertools.islice(self._loader._plan().steps(0, 0), self._steps):
             if sound := [index for index in step.indices.tolist() if index not in bad]:
                 yield sound
 
-    def _feedline(self, batches: Iterator[Any]) -> Run:
-        # Closed each time, or it would prefetch on the other's clock.
+    def _feedline(self, batches: Iterator[Any]) -> Timing:
+        # The loader is closed after each run, or it would prefetch while the stock loader is being timed.
         with self._loader as loader:
             loader.set_epoch(0)
             work, before, tally = loader._setup().work, loader.stats(), loader._tally
@@ -111,13 +111,13 @@ class Race:
             samples, seconds = pace(sizes(), 0 if work.is_native else work.workers, self._seconds)
             after = loader.stats()
         timed = samples / (after["samples"] - before["samples"])
-        return Run(samples, seconds, {key: (after[key] - before[key]) * timed for key in after if "_seconds" in key})
+        return Timing(samples, seconds, {key: (after[key] - before[key]) * timed for key in after if "_seconds" in key})
 
 
 def pace(
     sizes: Iterable[int], processes: int, seconds: float, clock: Callable[[], float] = time.perf_counter
 ) -> tuple[int, float]:
-    """The samples and the time of about `seconds` of batches, given their sizes as they come.
+    """Count the samples in about `seconds` of batches, whose sizes come as they do. Return the count and the time.
 
     Worker processes start slowly and then deliver in bursts, so the clock runs from the first burst to a later one.
     """
@@ -135,7 +135,7 @@ def pace(
 
 
 def stock_twin(dataset: Any) -> Any:
-    """The dataset as it would be without Feedline, as far as torchvision has the like."""
+    """Return the dataset as it would be without Feedline, as far as torchvision has an equivalent."""
     if reads_as(dataset, Cached):
         return stock_twin(cached_source(dataset))
     if reads_as(dataset, Subset):
@@ -143,14 +143,14 @@ def stock_twin(dataset: Any) -> Any:
     if reads_as(dataset, ConcatDataset):
         return ConcatDataset([stock_twin(each) for each in dataset.datasets])
     if reads_as(dataset, ImageFolder) and not getattr(dataset, "exif", False):
-        twin = _Listed(dataset.root, dataset.transform, dataset.target_transform)
+        twin = _UnscannedFolder(dataset.root, dataset.transform, dataset.target_transform)
         twin.samples = dataset.samples
         return twin
     return dataset
 
 
-class _Listed(torchvision.datasets.ImageFolder):  # type: ignore[misc]
-    """torchvision's own reading, without its scan, which can take minutes and knows no label files."""
+class _UnscannedFolder(torchvision.datasets.ImageFolder):  # type: ignore[misc]
+    """This reads as torchvision does but skips its scan, which can take minutes and knows no label files."""
 
     def find_classes(self, directory: str) -> tuple[list[str], dict[str, int]]:
         return [], {}
@@ -178,8 +178,10 @@ def _scratch_cache() -> Iterator[None]:
 def _stock_failures() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores, on purpose
+            warnings.filterwarnings(
+                "ignore", "This DataLoader will create"
+            )  # More workers than cores are tried on purpose.
             yield
-    except Exception as error:  # in a container, often for lack of shared memory
+    except Exception as error:  # In a container the cause is often a lack of shared memory.
         cause = (str(error).strip() or type(error).__name__).splitlines()[-1]
         raise WorkerError(f"The stock DataLoader failed: {cause}") from error

@@ -1,32 +1,20 @@
-"""`feedline stream`."""
+"""`feedline stream` describes the streams on a Redis server."""
 
 import json
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-import typer
 from rich.filesize import decimal
 
 from feedline.cli import output
 from feedline.errors import FeedlineError, StreamError
+from feedline.stream.server import Server
+from feedline.stream.wire import Home, stream_names
 
-if TYPE_CHECKING:
-    from feedline.stream.server import Server
-
-_PATIENCE_SECONDS = 3.0
+_TIMEOUT_SECONDS = 3.0
 
 
-def stream(
-    url: Annotated[str, typer.Argument(metavar="URL", help="The server, such as redis://127.0.0.1:6379.")],
-    name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="One stream. Without it, all.", show_default=False)
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list, with an object for each stream.")] = False,
-) -> None:
-    """Show the streams on a Redis server: their fields, size and rate, and whether they have ended."""
-    from feedline.stream.server import Server
-    from feedline.stream.wire import stream_names
-
-    server = Server(url, timeout=_PATIENCE_SECONDS)
+def show_streams(url: str, name: str | None, as_json: bool) -> None:
+    server = Server(url, timeout=_TIMEOUT_SECONDS)
     names = stream_names(server) if name is None else [name]
     reports = [report for each in names if (report := _report(server, each, is_listing=name is None))]
     if name is not None and not reports:
@@ -41,9 +29,7 @@ def stream(
             output.say(f"  {label:<9}{text}", indent=11)
 
 
-def _report(server: "Server", name: str, is_listing: bool) -> dict[str, Any] | None:
-    from feedline.stream.wire import Home
-
+def _report(server: Server, name: str, is_listing: bool) -> dict[str, Any] | None:
     try:
         home = Home(server, name)
         if (info := home.info()) is None:
@@ -51,7 +37,7 @@ def _report(server: "Server", name: str, is_listing: bool) -> dict[str, Any] | N
     except FeedlineError as error:
         if not is_listing:
             raise
-        return {"name": name, "error": str(error)}  # one damaged stream must not hide the others
+        return {"name": name, "error": str(error)}  # One damaged stream must not hide the others.
     seconds, microseconds = server.call(home.key, "TIME")
     sample_bytes, duration = sum(kind.nbytes for kind in info.fields.values()), info.updated - info.created
     rate = info.stop / duration if info.chunks > 1 and duration > 0 else None

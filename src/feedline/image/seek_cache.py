@@ -9,7 +9,6 @@ import contextlib
 import hashlib
 import multiprocessing.util
 import os
-import re
 import secrets
 import shutil
 import threading
@@ -26,7 +25,6 @@ from feedline.util.files import atomic_write, remove
 if TYPE_CHECKING:
     from feedline._native import Catalogue
 
-_FOLDER_NAME = re.compile(r"[0-9a-f]{32}")  # Nothing in any other folder is counted or deleted.
 _DISK_RESERVE_BYTES = 2**30
 _PUBLISH_AT_BYTES = 4 * 2**20
 _PACK_HEADER_BYTES = 24
@@ -246,7 +244,7 @@ class _PackFolder:
     def _all_files(self) -> Iterator[_PackFile]:
         """Yield the packs and drafts of every namespace. Drafts that a killed writer left are deleted instead."""
         for folder in _entries(self._root):
-            if not _FOLDER_NAME.fullmatch(folder.name) or folder.is_symlink():
+            if not SEEK_CACHE.is_subfolder(folder.name) or folder.is_symlink():
                 continue
             for entry in _entries(folder.path):
                 is_draft = not SEEK_CACHE.is_file(entry.name)

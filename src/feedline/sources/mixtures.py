@@ -73,6 +73,11 @@ def pool_of(dataset: Any) -> Any:
     return dataset._pool() if is_drawn(dataset) else dataset
 
 
+def pool_within(dataset: DrawnSource) -> Any:
+    """Return the pool even of a subclass that reads samples in its own way."""
+    return dataset._pool()
+
+
 def picker_of(dataset: DrawnSource, picker_for: PickerFor) -> Picker:
     return dataset._picker(picker_for)
 

@@ -23,6 +23,7 @@ class CacheFolder:
     meaning: str
     files: str  # This is a regular expression for the names of finished files.
     older_drafts: str = "(?!)"  # Earlier releases gave these names to unfinished files.
+    subfolders: str | None = None  # If this is set, the files lie one level down, in folders whose names match it.
 
     def path(self) -> str:
         return os.path.join(cache_directory(), self.name)
@@ -30,12 +31,15 @@ class CacheFolder:
     def is_file(self, name: str) -> bool:
         return re.fullmatch(self.files, name) is not None
 
+    def is_subfolder(self, name: str) -> bool:
+        return self.subfolders is not None and re.fullmatch(self.subfolders, name) is not None
+
     def is_draft(self, name: str) -> bool:
         return re.fullmatch(f"{draft_pattern(self.files)}|{self.older_drafts}", name) is not None
 
 
 _PACK = rf"{_SHORT_KEY}-{_SHORT_KEY}\.pack"
-SEEK_CACHE = CacheFolder("seek-v1", "where decoding can begin in each JPEG", _PACK, rf"{_PACK}\.tmp")
+SEEK_CACHE = CacheFolder("seek-v1", "where decoding can begin in each JPEG", _PACK, rf"{_PACK}\.tmp", _KEY)
 LISTING_CACHE = CacheFolder(
     "listings-v1", "the files of image folders", rf"{_KEY}\.(listing|lock)", rf"{_KEY}\.{_SHORT_KEY}\.tmp"
 )

@@ -157,6 +157,10 @@ class _FolderReader(ImageFileReader):
         return [*super().explain(), *self.dataset._notes]
 
 
+def skipped_of(folder: ImageFolder) -> Skipped:
+    return getattr(folder, "_skipped", Skipped())  # A subclass may have listed its files in its own way.
+
+
 def seek_store_of(listing: Listing) -> SeekStore:
     return SeekStore.of(os.path.realpath(os.fsdecode(listing.paths.prefix)))
 

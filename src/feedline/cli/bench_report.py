@@ -1,18 +1,17 @@
-"""A benchmark's report: as the plain data that `--json` prints, and for people."""
+"""The report of `feedline bench`, as the plain data that `--json` prints and as text for people."""
 
 import statistics
 from typing import Any
 
-from feedline.cli.bench.diagnosis import diagnose
-from feedline.cli.bench.figures import STAGES, Epoch, Figures
+from feedline.cli.bench_diagnosis import STAGES, EpochFigures, Figures, diagnose
 from feedline.cli.output import counted, say, titled
 from feedline.storage.objects import shown
 
 _STAGE_NAMES = dict(zip(STAGES, ("reading", "decoding", "transform", "__getitem__", "collation"), strict=True))
-_UNSTEADY = 1.3  # from the slowest run to the fastest
+_UNSTEADY = 1.3  # Runs differ widely if the fastest is this many times as fast as the slowest.
 
 
-def summarise(path: str, figures: Figures, warned: list[str]) -> dict[str, Any]:
+def summarise_bench(path: str, figures: Figures) -> dict[str, Any]:
     stock = [{"workers": workers, **_rates(rates)} for workers, rates in sorted(figures.stock.items())]
     return {
         "version": 1,
@@ -33,11 +32,10 @@ def summarise(path: str, figures: Figures, warned: list[str]) -> dict[str, Any]:
         "is_indexed": figures.index_hit_rate is not None,
         "python_steps": figures.python_steps,
         "limits": [limit._asdict() for limit in diagnose(figures)],
-        "warnings": warned,
     }
 
 
-def show(report: dict[str, Any]) -> None:
+def show_bench(report: dict[str, Any]) -> None:
     say(report["path"], "bold")
     timed = f", of which {report['samples_timed']:,} were timed" if report["samples_timed"] < report["samples"] else ""
     titled("Samples", [f"{report['samples']:,} ({report['source']}){timed}; {report['transform']}"])
@@ -78,7 +76,7 @@ def _row(title: str, row: dict[str, Any], remark: str, style: str | None = None)
     say(f"{title:<24}{row['rate']:>10,.0f} samples/s  {remark}".rstrip(), style, indent=24)
 
 
-def _epoch(epoch: Epoch) -> dict[str, Any]:
+def _epoch(epoch: EpochFigures) -> dict[str, Any]:
     return {**_rates(epoch.rates), "shares": {stage: epoch.share(stage) for stage in STAGES}}
 
 

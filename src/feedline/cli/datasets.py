@@ -1,4 +1,4 @@
-"""Looks through mixtures, caches and subsets to the datasets that hold the samples."""
+"""Looks into the user's dataset: through its mixtures, caches and subsets, and at its classes and samples."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -10,13 +10,13 @@ from feedline.image.translate.recognize import flatten, name_of
 from feedline.loading.loader import Loader
 from feedline.sources.adapters import reads_as
 from feedline.sources.cached import Cached, cached_source
-from feedline.sources.mixtures import DrawnSource, is_drawn
+from feedline.sources.mixtures import DrawnSource, is_drawn, pool_of, pool_within
 
 
 def parts_of(dataset: Any) -> list[Any]:
-    """Datasets that together hold every sample that any epoch could draw."""
+    """Return datasets that together hold every sample that any epoch could draw."""
     if is_drawn(dataset):
-        return parts_of(dataset._pool())
+        return parts_of(pool_of(dataset))
     if reads_as(dataset, Cached):
         return parts_of(cached_source(dataset))
     if reads_as(dataset, ConcatDataset):
@@ -25,34 +25,34 @@ def parts_of(dataset: Any) -> list[Any]:
 
 
 def layers_of(dataset: Any) -> Iterator[Any]:
-    """`dataset` and all that are within it."""
+    """Yield `dataset` and every dataset within it."""
     yield dataset
     for inner in _within(dataset):
         yield from layers_of(inner)
 
 
-def holders_of(dataset: Any) -> Iterator[Any]:
-    """The innermost datasets, of which `dataset` may use only some samples."""
-    return (layer for layer in layers_of(dataset) if not _within(layer))
+def innermost_of(*datasets: Any) -> list[Any]:
+    """Return each dataset that holds samples itself, once. The outer ones may use only some of its samples."""
+    return list({id(layer): layer for each in datasets for layer in layers_of(each) if not _within(layer)}.values())
 
 
 def steps_of(dataset: Any, loader: Loader[Any]) -> list[Any]:
-    """Those that one of the loader's holders has its samples go through."""
+    """Return the transforms that the samples of one of the loader's innermost datasets go through."""
     return [*flatten(getattr(dataset, "transform", None)), *flatten(loader.batch_transform)]
 
 
 def recipe_of(loader: Loader[Any]) -> str:
-    recipes = [", ".join(map(name_of, steps_of(each, loader))) for each in holders_of(loader.dataset)]
+    recipes = [", ".join(map(name_of, steps_of(each, loader))) for each in innermost_of(loader.dataset)]
     return " | ".join(dict.fromkeys(recipe or "no transform" for recipe in recipes))
 
 
-def starting(worker_init_fn: Callable[[int], None] | None, dataset: Any) -> Callable[[int], None] | None:
-    """For workers that are given another dataset than the one that the user's function expects to find."""
+def worker_init_for(worker_init_fn: Callable[[int], None] | None, dataset: Any) -> Callable[[int], None] | None:
+    """Wrap the user's function so that it finds `dataset` in `get_worker_info()`, though the worker reads another."""
     return None if worker_init_fn is None else partial(_start_worker, worker_init_fn, dataset)
 
 
 def class_names(dataset: Any) -> dict[int, str]:
-    """By the labels that samples come with; none if a `target_transform` changes those."""
+    """Map labels to class names. There are none if a `target_transform` changes the labels."""
     if getattr(dataset, "target_transform", None) is not None:
         return {}
     labels, names = getattr(dataset, "class_to_idx", None), getattr(dataset, "classes", None)
@@ -69,14 +69,14 @@ def class_title(label: int, name: str | None) -> str:
 
 
 def fields_of(value: Any) -> list[Any]:
-    """The items of a sample or a batch, whether it is a tuple, a dict or a single array."""
+    """Return the items of a sample or a batch, whether it is a tuple, a dict or a single array."""
     if isinstance(value, Mapping):
         return list(value.values())
     return list(value) if isinstance(value, tuple | list) else [value]
 
 
 def label_field(value: Any) -> Any:
-    """Of a sample or a batch; None if there is none."""
+    """Return the label of a sample or the labels of a batch, or None."""
     if isinstance(value, Mapping):
         return next((value[key] for key in ("label", "labels", "target", "targets", "cls", "y") if key in value), None)
     return value[1] if isinstance(value, tuple | list) and len(value) > 1 else None
@@ -84,9 +84,11 @@ def label_field(value: Any) -> Any:
 
 def _within(dataset: Any) -> list[Any]:
     if isinstance(dataset, DrawnSource):
-        return [dataset._pool()]
-    if isinstance(dataset, Cached | Subset):
-        return [cached_source(dataset) if isinstance(dataset, Cached) else dataset.dataset]
+        return [pool_within(dataset)]
+    if isinstance(dataset, Cached):
+        return [cached_source(dataset)]
+    if isinstance(dataset, Subset):
+        return [dataset.dataset]
     return list(dataset.datasets) if isinstance(dataset, ConcatDataset) else []
 
 

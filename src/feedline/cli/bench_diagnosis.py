@@ -1,18 +1,73 @@
-"""Says in plain words what limits a loader, and what to change."""
+"""The figures that `feedline bench` gathers, and what they say about what limits a loader and what to change."""
 
 import statistics
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from feedline.cli.bench.figures import STAGES, Figures
-from feedline.cli.check.findings import UNFUSED_START
+from feedline.cli.check_findings import UNFUSED_START
 from feedline.cli.output import counted
 
-_WORTH_NAMING = 0.25  # of the workers' time
+STAGES = ("read", "decode", "transform", "dataset", "collate")
+
+_WORTH_NAMING = 0.25  # A stage that takes this share of the workers' time is mentioned.
 _SLOW_STORAGE = 0.4
-_LEAST_READ_SECONDS = 0.1  # below this, one hiccup would pass for slow storage
-_MOST = 0.5  # of the time on the clock
+_LEAST_READ_SECONDS = 0.1  # Below this, one hiccup would pass for slow storage.
+_MOST = 0.5  # This is a share of the time on the clock.
 _LARGE_PIXELS = 1_000_000
+
+
+@dataclass(frozen=True)
+class EpochFigures:
+    """These sum up some timed runs of Feedline."""
+
+    rates: list[float]  # Each run delivered this many samples a second.
+    seconds: float  # All the runs together took this long on the clock.
+    spent: dict[str, float]  # The workers together spent this many seconds in each stage.
+
+    def share(self, stage: str) -> float:
+        return self.spent[stage] / (sum(self.spent.values()) or 1)
+
+
+@dataclass(frozen=True)
+class ImageFigures:
+    """These describe a few of the image files."""
+
+    slow_formats: dict[str, float] = field(default_factory=dict)  # Pillow decodes these shares of the files.
+    width: int = 0  # The width and the height are medians.
+    height: int = 0
+
+
+@dataclass(frozen=True)
+class Figures:
+    as_stored: EpochFigures  # This is the very first reading, before the system has cached the files.
+    first: EpochFigures
+    later: EpochFigures
+    stock: dict[int, list[float]] = field(default_factory=dict)  # Each count of workers has its runs' rates.
+    # These describe the set-up.
+    source: str = "the dataset"
+    recipe: str = ""
+    samples: int = 0
+    samples_timed: int = 0
+    bad_samples: int = 0
+    batch_size: int = 64
+    workers: int = 1  # This is 0 if the caller's thread does the work.
+    cores: int = 1
+    is_inline_by_choice: bool = False  # Feedline uses no workers if a batch is quicker made than handed over.
+    is_remote: bool = False
+    is_cached: bool = False
+    native_missing: str | None = None
+    images: ImageFigures | None = None
+    index_obstacle: str | None = None
+    index_hit_rate: float | None = None
+    # These describe the user's own code.
+    python_steps: dict[str, float] = field(default_factory=dict)  # Each unfused step has its seconds a sample.
+    obstacle: str | None = None  # This says why the first of them is not fused, and what to do.
+    own_dataset: str | None = None
+    dataset_obstacle: str | None = None
+    collate_fn: str | None = None
+    batch_transform: str | None = None
+    batch_transform_seconds: float = 0.0  # These seconds a batch are counted in the transform stage too.
 
 
 class Limit(NamedTuple):
@@ -22,7 +77,7 @@ class Limit(NamedTuple):
 
 
 def diagnose(figures: Figures) -> list[Limit]:
-    """The most important first."""
+    """Return the limits, the most important first."""
     later = figures.later
     largest = max(STAGES, key=later.share)
     limits = [_callers_thread(figures) or _EXPLAINERS[largest](figures)]
