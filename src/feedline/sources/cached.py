@@ -1,4 +1,4 @@
-"""Keeps the part of a source's work that is the same every epoch."""
+"""`Cached` keeps the part of a source's work that is the same in every epoch."""
 
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -10,12 +10,12 @@ from feedline.ranks.resources import memory_share
 from feedline.sources.adapters import check_dataset, reader_for
 from feedline.sources.combining import leaves_of
 from feedline.sources.growing import GrowingSource
-from feedline.sources.images import ImageReader
+from feedline.sources.images import EncodedImageReader
 from feedline.sources.mixtures import DrawnSource
 from feedline.sources.pixel_cache import PixelCache
 from feedline.sources.protocol import Reader, Source, filler_of, stored_sample_bytes
 
-_MOST_BYTES = 1 << 44  # still fits in the address space
+_MOST_BYTES = 1 << 44  # A mapping of this size still fits in the address space.
 
 
 class Cached(Source):
@@ -37,7 +37,8 @@ class Cached(Source):
             )
         self._source = source
         self._max_bytes = None if max_bytes is None else min(whole_number("max_bytes", max_bytes, 0), _MOST_BYTES)
-        self._kept: tuple[list[Any], PixelCache] | None = None  # what the images are of, and the images
+        # This pairs the readers' cache keys with the images that were kept for them.
+        self._kept: tuple[list[Any], PixelCache] | None = None
 
     def __len__(self) -> int:
         return len(self._source)
@@ -46,7 +47,7 @@ class Cached(Source):
         return self._source[index]
 
     def __getattr__(self, name: str) -> Any:
-        """The source's `classes`, `targets`, `transform` and so on."""
+        """Pass on the source's `classes`, `targets`, `transform` and so on."""
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._source, name)
@@ -66,7 +67,7 @@ class Cached(Source):
 
     def _reader(self, dtype: torch.dtype | None) -> Reader:
         reader = reader_for(self._source, dtype)
-        decoders = [each for each in leaves_of(reader) if isinstance(each, ImageReader) and each.cache_key()]
+        decoders = [each for each in leaves_of(reader) if isinstance(each, EncodedImageReader) and each.cache_key()]
         if not decoders:
             if not all(filler and filler.in_memory for filler in map(filler_of, leaves_of(reader))):
                 reader.warning = reader.warning or (
@@ -77,10 +78,8 @@ class Cached(Source):
         contents = [each.cache_key() for each in decoders]
         if self._kept is None or self._kept[0] != contents:
             slots = sum(len(each.dataset) for each in decoders)
-            self._kept = (
-                contents,
-                PixelCache(slots, memory_share() // 2 if self._max_bytes is None else self._max_bytes),
-            )
+            max_bytes = memory_share() // 2 if self._max_bytes is None else self._max_bytes
+            self._kept = contents, PixelCache(slots, max_bytes)
         first_slot = 0
         for each in decoders:
             each.use_cache(self._kept[1], first_slot)

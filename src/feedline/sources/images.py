@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,18 +28,21 @@ from feedline.util.timing import READ, TRANSFORM, spent_on
 
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 
-_SMALL_FILE_BYTES = 16_000  # below this, Pillow takes about as long to open a file as to decode it
-_WORTH_PROCESSES = 2000  # samples
+_SMALL_FILE_BYTES = 16_000  # Below this size, Pillow takes about as long to open a file as to decode it.
+_FEWEST_SAMPLES_FOR_PROCESSES = 2000  # A smaller dataset does not repay the start of worker processes.
 
 
 class ImageReader(Reader):
-    """For a dataset of (image, label) with `transform` and `target_transform` attributes."""
+    """Reads a dataset of (image, label), and splits its transform into a native beginning and a rest in Python.
+
+    The dataset has a `transform` attribute, and may have a `target_transform`.
+    """
 
     sample_stage = READ
     store: SeekStore | None = None
     layout: Layout | None = None  # This is set if the whole transform runs natively.
-    _pixel_table: torch.Tensor | None = None
     exif = False
+    _pixel_table: torch.Tensor | None = None
 
     def __init__(
         self,
@@ -73,7 +75,8 @@ class ImageReader(Reader):
             size = translation.size(source_size)
             images = Field(None if size is None else (channels, *size), self._batch_table.dtype)
             self.layout = Layout((images, Field((), torch.int64)))
-        self._erasers: dict[torch.dtype, Eraser] = {}  # made here, since the threads must not use torch
+        # The erasers are made here, because the threads must not use torch.
+        self._erasers: dict[torch.dtype, Eraser] = {}
         if translation.erasings and self._table is not None and self._batch_table is not None:
             for wanted in self._table.dtype, self._batch_table.dtype:
                 self._erasers[wanted] = Eraser(translation.erasings, self._table.dtype, wanted)
@@ -104,14 +107,6 @@ class ImageReader(Reader):
         if self._target_transform is not None:
             self._target_transform = wrap(self._target_transform, "target_transform")
 
-    def cache_key(self) -> Any:
-        """Equal while the images that `use_cache` would keep stay the same; None if there is nothing to keep."""
-        return None
-
-    def use_cache(self, cache: PixelCache, first_slot: int) -> None:
-        """Keep sample i in slot `first_slot + i`."""
-        raise NotImplementedError
-
     @cached_property
     def _renderer(self) -> Renderer:
         return self._renderer_from(0, self._table)
@@ -121,15 +116,15 @@ class ImageReader(Reader):
         return self._renderer_from(0, self._batch_table)
 
     def _renderer_from(self, step: int, table: torch.Tensor | None) -> Renderer:
-        """Does the known work that is left once the first `step` steps of the geometry are done."""
+        """Make a renderer for the native work that is left once the first `step` steps of the geometry are done."""
         geometry, operations = self.translation.geometry[step:], self.translation.operations
         bits, eraser = (None, None) if table is None else (bits_of(table), self._erasers.get(table.dtype))
         if operations or eraser:
             return AugmentingRenderer(geometry, operations, bits, eraser, self.store, self.exif)
         return Renderer(geometry, bits, self.store, self.exif)
 
-    def _wrap(self, rendered: NDArray[Any]) -> Any:
-        """What the known transforms would have returned."""
+    def _as_result(self, rendered: NDArray[Any]) -> Any:
+        """Turn rendered pixels into the image, tensor or array that the known transforms would have returned."""
         if self._table is None:
             return to_image(rendered.transpose(1, 2, 0))
         tensor = torch.from_numpy(rendered.view(f"i{rendered.itemsize}")).view(self._table.dtype)
@@ -137,52 +132,41 @@ class ImageReader(Reader):
         return tensor.numpy() if kind is np.ndarray else tensor.as_subclass(kind)
 
     @spent_on(TRANSFORM)
-    def _finish(self, image: Any, label: int) -> tuple[Any, Any]:
+    def _run_python_steps(self, image: Any, label: int) -> tuple[Any, Any]:
         for transform in self.translation.rest:
             image = transform(image)
         return image, label if self._target_transform is None else self._target_transform(label)
 
 
-def as_bits(column: NDArray[Any]) -> NDArray[Any]:
-    return column.view(np.dtype(f"u{column.itemsize}"))
-
-
-@cache
-def _warn_of_pillow(reason: str) -> None:
-    if torch.utils.data.get_worker_info() is None:
-        warn(
-            f"Feedline's native extension is not in use ({reason}), so images go through Pillow: the same pixels, "
-            "several times slower. Install Feedline where a C++17 compiler is at hand to get it."
-        )
-
-
-class _Shortcut(NamedTuple):
-    """The cache, and the work before and after it."""
+class _CachedPath(NamedTuple):
+    """A pixel cache, with the renderers for the work before it and after it."""
 
     cache: PixelCache
     first_slot: int
-    beginning: Renderer
-    ending: Renderer
-    batch_ending: Renderer
+    before: Renderer
+    after: Renderer
+    batch_after: Renderer
 
 
 class EncodedImageReader(ImageReader):
+    """Decodes image files, wherever they lie, with the help of the seek index and the pixel cache."""
+
     store: SeekStore
-    _shortcut: _Shortcut | None = None
+    _cached: _CachedPath | None = None
 
     def file(self, index: int) -> File:
         raise NotImplementedError
 
     def file_name(self, index: int) -> object:
-        """Prints as the file's name."""
+        """Return something that prints as the file's name."""
         raise NotImplementedError
 
     def _contents(self) -> Any:
-        """Equal while every index has the same image."""
+        """Return a value that is equal for as long as every index has the same image."""
         raise NotImplementedError
 
     def _usual_bytes_unless_jpeg(self) -> int | None:
-        """The size of a typical file; None if they are mostly named as JPEGs."""
+        """Return the size of a typical file, or None if most files are named as JPEGs."""
         raise NotImplementedError
 
     def _fill(self, run: Run) -> None:
@@ -201,7 +185,7 @@ class EncodedImageReader(ImageReader):
         )
 
     def _is_gil_bound(self) -> bool:
-        if self._shortcut or len(self.dataset) < _WORTH_PROCESSES:
+        if self._cached or len(self.dataset) < _FEWEST_SAMPLES_FOR_PROCESSES:
             return False
         size = self._usual_bytes_unless_jpeg()
         return size is not None and size < _SMALL_FILE_BYTES
@@ -211,19 +195,21 @@ class EncodedImageReader(ImageReader):
         return (self._batch_renderer.file(self.file(index), key) if rendered is None else rendered).shape
 
     def cache_key(self) -> Any:
+        """Return a value that is equal while the images to keep stay the same, or None if there is nothing to keep."""
         return (self._contents(), self.exif, self._fixed_geometry()) if self.translation.known else None
 
     def use_cache(self, cache: PixelCache, first_slot: int) -> None:
+        """Keep sample i in slot `first_slot + i`."""
         fixed = self._fixed_geometry()
-        endings = (self._renderer_from(len(fixed), table) for table in (self._table, self._batch_table))
-        self._shortcut = _Shortcut(cache, first_slot, Renderer(fixed, None, self.store, self.exif), *endings)
+        after = (self._renderer_from(len(fixed), table) for table in (self._table, self._batch_table))
+        self._cached = _CachedPath(cache, first_slot, Renderer(fixed, None, self.store, self.exif), *after)
 
     def bypass_cache(self) -> None:
         """Read every image from its file, and keep none."""
-        self._shortcut = None
+        self._cached = None
 
     def explain(self) -> list[str]:
-        kept = [f"Cached: {self._shortcut.cache.describe()}."] if self._shortcut else []
+        kept = [f"Cached: {self._cached.cache.describe()}."] if self._cached else []
         return [*super().explain(), f"Seek index: {self.store.describe()}.", *kept]
 
     def begin_epoch(self, epoch: int) -> None:
@@ -234,57 +220,72 @@ class EncodedImageReader(ImageReader):
         self.store.flush()
 
     def _image(self, index: int, key: int, file: File) -> Any:
-        """The image after the known transforms."""
+        """Return the image as it is after the known transforms."""
         if not self.translation.known:
             with blaming(file):
                 return open_rgb(file, self.exif)
         rendered = self._through_cache(index, key, file)
-        image = self._wrap(self._renderer.file(file, key) if rendered is None else rendered)
+        image = self._as_result(self._renderer.file(file, key) if rendered is None else rendered)
         if isinstance(image, Image.Image):
-            with contextlib.suppress(OSError):  # a cached image needs no file
-                image.info = read_info(file, self.exif)  # the user's code may look for EXIF or a colour profile
+            with contextlib.suppress(OSError):  # A cached image is still usable when its file is gone.
+                image.info = read_info(file, self.exif)  # The user's code may look for EXIF or a colour profile.
         return image
 
     def _fill_images(self, run: Run, find: Callable[[Indices], tuple[Files, Indices]]) -> None:
-        """`find(indices)` gives files, and the place of each of those samples among them."""
-        if self._shortcut:
-            run = self._fill_from_cache(self._shortcut, run)
+        """Render a run's images. `find(indices)` returns some files, and each sample's number among them."""
+        if self._cached:
+            run = self._fill_from_cache(self._cached, run)
         indices, done = run.indices, np.zeros(len(run.rows), np.uint8)
         if len(indices):
-            files, places = find(indices)
-            # Not through `run`: that cycle would keep the batch's memory from being used again.
+            files, numbers = find(indices)
+            # This must not refer to `run`, because that cycle would keep the batch's memory from being used again.
             run.current.name = lambda: self.name(int(indices[done.argmin()]))
-            self._batch_renderer.files(files, places, run.keys, as_bits(run.columns[0]), run.rows, done)
+            self._batch_renderer.files(files, numbers, run.keys, as_bits(run.columns[0]), run.rows, done)
 
     def _fixed_geometry(self) -> Geometry:
+        """Return the steps before the first random one. Only a random step has a `stream` of draws."""
         return tuple(itertools.takewhile(lambda step: not hasattr(step, "stream"), self.translation.geometry))
 
     def _through_cache(self, index: int, key: int, file: File | None) -> NDArray[Any] | None:
-        if self._shortcut is None or (pixels := self._pixels(self._shortcut, index, file)) is None:
+        if self._cached is None or (pixels := self._pixels(self._cached, index, file)) is None:
             return None
         with blaming(self.file_name(index)):
-            return self._shortcut.ending.array(pixels, key)
+            return self._cached.after.array(pixels, key)
 
-    def _fill_from_cache(self, shortcut: _Shortcut, run: Run) -> Run:
-        """Fills what it can, and returns the rest."""
+    def _fill_from_cache(self, cached: _CachedPath, run: Run) -> Run:
+        """Fill the rows whose images are cached or fit in the cache, and return a run of the others."""
         out, left, first = as_bits(run.columns[0]), [], np.zeros(1, np.int64)
         for number, index in enumerate(run.indices.tolist()):
             run.current.name = functools.partial(self.name, index)
-            if (pixels := self._pixels(shortcut, index, None)) is None:
+            if (pixels := self._pixels(cached, index, None)) is None:
                 left.append(number)
                 continue
             only = slice(number, number + 1)
             try:
-                shortcut.batch_ending.arrays(pixels[np.newaxis], first, run.keys[only], out, run.rows[only])
+                cached.batch_after.arrays(pixels[np.newaxis], first, run.keys[only], out, run.rows[only])
             except ValueError:
                 with blaming(self.file_name(index)):
                     raise
         return run._replace(rows=run.rows[left], indices=run.indices[left], keys=run.keys[left])
 
-    def _pixels(self, shortcut: _Shortcut, index: int, file: File | None) -> Pixels | None:
-        """From the cache, which is added to while there is room."""
-        pixels = shortcut.cache.get(shortcut.first_slot + index)
-        if pixels is None and not shortcut.cache.is_full:
-            pixels = shortcut.beginning.file(self.file(index) if file is None else file, 0).transpose(1, 2, 0)
-            shortcut.cache.put(shortcut.first_slot + index, pixels)
+    def _pixels(self, cached: _CachedPath, index: int, file: File | None) -> Pixels | None:
+        """Return a sample's cached pixels. They are decoded and added first if there is still room."""
+        pixels = cached.cache.get(cached.first_slot + index)
+        if pixels is None and not cached.cache.is_full:
+            pixels = cached.before.file(self.file(index) if file is None else file, 0).transpose(1, 2, 0)
+            cached.cache.put(cached.first_slot + index, pixels)
         return pixels
+
+
+def as_bits(column: NDArray[Any]) -> NDArray[Any]:
+    """View a column as unsigned integers, since the renderers copy the bits of table entries."""
+    return column.view(np.dtype(f"u{column.itemsize}"))
+
+
+@functools.cache
+def _warn_of_pillow(reason: str) -> None:
+    if torch.utils.data.get_worker_info() is None:
+        warn(
+            f"Feedline's native extension is not in use ({reason}), so images go through Pillow: the same pixels, "
+            "several times slower. Install Feedline where a C++17 compiler is at hand to get it."
+        )

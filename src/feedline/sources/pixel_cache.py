@@ -1,6 +1,6 @@
-"""Memory for decoded images, shared by a rank's threads and worker processes. It is gone when they are."""
+"""Memory for decoded images, which a rank's threads and worker processes share. It is freed when they end."""
 
-import fcntl
+import math
 import mmap
 import os
 import struct
@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from feedline.image.decoding import Pixels
+from feedline.util.files import locked
 
 _SHAPE = struct.Struct("3q")
 
 
 class PixelCache:
-    """A table of offsets, then the images in the order they came, each after its shape. Nothing is ever removed."""
+    """The memory holds a table of offsets, and then each image after its shape. Nothing is ever removed."""
 
     def __init__(self, slots: int, max_bytes: int, inherited: Any = None) -> None:
         self._slots, self.max_bytes = slots, max_bytes
@@ -28,8 +29,10 @@ class PixelCache:
         weakref.finalize(self, os.close, self._file)
         self._memory = mmap.mmap(self._file, size)
         table = np.frombuffer(self._memory, np.int64, slots + 2)
-        self._totals, self._offsets = table[:2], table[2:]  # images and their bytes; zero for an empty slot
-        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
+        # The totals count the images and their bytes. An empty slot has the offset 0.
+        self._totals, self._offsets = table[:2], table[2:]
+        # Each process has its own lock, since a fork may copy one that is held.
+        self._locks: dict[int, threading.Lock] = {}
         self._has_refused = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,25 +54,22 @@ class PixelCache:
 
     def put(self, slot: int, pixels: Pixels) -> None:
         """Keep `pixels` if they fit."""
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
-            fcntl.lockf(self._file, fcntl.LOCK_EX)  # unlike a semaphore, given up by a process that is killed
-            try:
-                images, used = self._totals.tolist()
-                if used + pixels.nbytes > self.max_bytes:
-                    self._has_refused = True
-                elif not self._offsets[slot] and images < self._slots:
-                    offset = self._start + used + _SHAPE.size * images
-                    self._totals[:] = images + 1, used + pixels.nbytes
-                    # Through the kernel: quicker than faulting the pages in, and done before the offset shows.
-                    data = _SHAPE.pack(*pixels.shape) + pixels.tobytes()
-                    if os.pwrite(self._file, data, offset) == len(data):
-                        self._offsets[slot] = offset
-            finally:
-                fcntl.lockf(self._file, fcntl.LOCK_UN)
+        # The file's lock keeps other processes out. Unlike a semaphore, it is given up by a process that is killed.
+        with self._locks.setdefault(os.getpid(), threading.Lock()), locked(self._file, math.inf, inherited=True):
+            images, used = self._totals.tolist()
+            if used + pixels.nbytes > self.max_bytes:
+                self._has_refused = True
+            elif not self._offsets[slot] and images < self._slots:
+                offset = self._start + used + _SHAPE.size * images
+                self._totals[:] = images + 1, used + pixels.nbytes
+                # Writing through the kernel is quicker than faulting the pages in, and ends before the offset shows.
+                data = _SHAPE.pack(*pixels.shape) + pixels.tobytes()
+                if os.pwrite(self._file, data, offset) == len(data):
+                    self._offsets[slot] = offset
 
 
 def _nameless_file(size: int) -> int:
-    """Pages that are never written take no memory."""
+    """Create a sparse file without a name. Its pages take no memory until they are written."""
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("feedline")
     else:

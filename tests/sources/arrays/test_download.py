@@ -1,15 +1,18 @@
 """`download=True`, against a mirror on loopback."""
 
+import errno
 import multiprocessing
 
 import pytest
 import torchvision
 from support.arrays import NAMES, mnist_files
+from support.folders import touch
 from support.mnist_mirror import FILES
 from support.mnist_mirror import mirror as mirror
 
 import feedline
 from feedline.sources.arrays import mnist
+from feedline.util import files
 
 FIRST = next(iter(FILES))
 PIXELS = mnist_files()[NAMES[0]][16:]
@@ -89,3 +92,30 @@ def test_a_killed_download_blocks_nobody_and_leaves_nothing_behind(mirror, tmp_p
     assert FIRST not in files_in(tmp_path)
     fetch(tmp_path)
     assert files_in(tmp_path) == {*FILES, *NAMES}
+
+
+def test_an_earlier_releases_draft_is_deleted_and_the_users_files_stay(mirror, tmp_path):
+    users = {".notes", f".notes.{'0' * 32}", f".{FIRST}.bak"}
+    touch(tmp_path / "MNIST/raw", f".{'0' * 32}.feedline-partial", *users)
+    fetch(tmp_path)
+    assert files_in(tmp_path) == {*FILES, *NAMES, *users}
+
+
+def test_without_locks_the_files_are_fetched_and_another_process_keeps_its_draft(mirror, tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    draft = f".{FIRST}.{'0' * 32}"
+    touch(tmp_path / "MNIST/raw", draft)
+    monkeypatch.setattr(files.fcntl, "flock", flock)
+    fetch(tmp_path)
+    assert files_in(tmp_path) == {*FILES, *NAMES, draft}
+
+
+def test_a_lock_that_is_never_released_is_an_error(mirror, tmp_path, monkeypatch):
+    monkeypatch.setattr(mnist, "_LOCK_SECONDS", 0.05)
+    lock = touch(tmp_path / "MNIST/raw", ".feedline-lock") / ".feedline-lock"
+    refusal = pytest.raises(feedline.FeedlineError, match="Another process has held")
+    with open(lock, "r+b") as file, files.locked(file.fileno(), 0), refusal:
+        fetch(tmp_path)
+    assert not mirror.asked

@@ -8,7 +8,6 @@ import shutil
 import signal
 import threading
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -248,7 +247,7 @@ def test_a_file_system_without_locks_still_keeps_the_listing(root, monkeypatch):
     assert "0 of 5" in check(root)
 
 
-@pytest.mark.parametrize("moment", [(scan, "read_directory"), (Path, "replace")], ids=["scanning", "writing"])
+@pytest.mark.parametrize("moment", [(scan, "read_directory"), (os, "replace")], ids=["scanning", "writing"])
 def test_a_killed_builder_is_replaced_and_its_remains_are_cleared(root, cache, monkeypatch, moment):
     def be_killed():
         monkeypatch.setattr(*moment, lambda *_: os.kill(os.getpid(), signal.SIGKILL))

@@ -1,4 +1,4 @@
-"""Samples that are the rows of arrays. `mnist` and `fake` hold the other sources that need no files while they run."""
+"""Sources whose samples are the rows of arrays: `Arrays`, and beside it `mnist.MNIST` and `fake.Fake`."""
 
 from feedline.sources.arrays.dataset import Arrays
 

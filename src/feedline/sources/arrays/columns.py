@@ -19,13 +19,14 @@ Array = NDArray[Any] | torch.Tensor
 
 # Fingerprints are saved in checkpoints, so these must never change.
 _ROWS_HASHED, _VALUES_HASHED = 32, 1024
-# Below this, checking whether a second copy can be saved costs more than the copy.
+# For smaller rows, checking whether a second copy can be avoided costs more than the copy.
 _SMALLEST_DIRECT_ROW = 1024
 
 
 class Column:
     def __init__(self, values: NDArray[Any], dtype: torch.dtype) -> None:
-        self.values = values  # a view of the user's memory; of its bits, where NumPy lacks the dtype
+        # This is a view of the user's memory. Where NumPy lacks the dtype, it shows the bits as integers.
+        self.values = values
         self.field = Field(values.shape[1:], dtype)
         self.in_memory = not is_mapped(values)
         # `take` would first copy the whole of any other array.
@@ -34,14 +35,14 @@ class Column:
 
     @staticmethod
     def of(array: Any) -> "Column | None":
-        """None unless `array` is a dense block of numbers on the CPU, which indexes in the usual way."""
+        """Wrap a dense block of numbers on the CPU that indexes in the usual way. Return None for anything else."""
         try:
             if type(array) is torch.Tensor and array.ndim:
                 return Column(as_array(array), array.dtype)
             if type(array) in (np.ndarray, np.memmap) and array.ndim:
                 return Column(np.asarray(array), torch.from_numpy(np.empty(0, array.dtype.newbyteorder("="))).dtype)
         except (TypeError, RuntimeError):
-            pass  # strings, objects, sparse tensors, tensors on a GPU or with gradients
+            pass  # The array holds strings or objects, or is a tensor that is sparse, on a GPU or needs gradients.
         return None
 
     def gather(self, indices: Indices, out: NDArray[Any], rows: Indices) -> None:
@@ -56,10 +57,10 @@ class Column:
         return self.values.ctypes.data, self.values.shape, self.values.strides, self.values.dtype, self.field
 
     def fingerprint(self) -> str:
-        """Shape, dtype and an even spread of values. Neither the array's kind nor its order in memory counts."""
+        """Hash the shape, the dtype and an even spread of values, whatever the array's kind or order in memory."""
         shape = self.values.shape
-        places = _spread(math.prod(shape[1:]), _VALUES_HASHED)
-        rows = [self.values[row : row + 1].flat[places] for row in _spread(shape[0], _ROWS_HASHED)]
+        offsets = _spread(math.prod(shape[1:]), _VALUES_HASHED)
+        rows = [self.values[row : row + 1].flat[offsets] for row in _spread(shape[0], _ROWS_HASHED)]
         return digest(np.array(shape, np.int64), str(self.field.dtype), *rows)
 
     def _has(self, indices: Indices) -> bool:
@@ -77,8 +78,10 @@ def _spread(size: int, most: int) -> Indices:
 
 @dataclass(frozen=True)
 class FileView:
+    """Where a memory-mapped array lies in its file. This is pickled in place of the array's contents."""
+
     path: str
-    offset: int  # of the first element, in bytes
+    offset: int  # The first element lies this many bytes into the file.
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -86,7 +89,7 @@ class FileView:
 
     @staticmethod
     def of(array: Any) -> "FileView | None":
-        """None unless another process would find the same values in a file."""
+        """Describe an array if another process would find the same values in its file, and else return None."""
         whole = _mapping_of(array)
         # A copy-on-write mapping may hold edits that its file lacks.
         if not isinstance(whole, np.memmap) or whole.mode == "c" or not os.path.isfile(whole.filename or ""):
@@ -104,7 +107,7 @@ class FileView:
 
 
 def file_behind(array: Any) -> tuple[int, int] | None:
-    """The device and inode that a memmap's path leads to now, which change if the file is replaced."""
+    """Return the device and inode that a memmap's path leads to now. They change if the file is replaced."""
     try:
         status = os.stat(getattr(_mapping_of(array), "filename", None) or "")
     except OSError:
@@ -117,7 +120,7 @@ def is_mapped(array: Any) -> bool:
 
 
 def _mapping_of(array: Any) -> NDArray[Any] | None:
-    """The array, among those that `array` is a view of, that lies directly on a mapping."""
+    """Among the arrays that `array` is a view of, find the one that lies directly on a mapping."""
     while isinstance(array, np.ndarray):
         if isinstance(array.base, mmap.mmap):
             return array

@@ -16,10 +16,9 @@ from feedline.image.decoding import to_image
 from feedline.image.translate.from_torchvision import is_altered
 from feedline.image.translate.recognize import Transform, Translation, check_callable, flatten, name_of, recognize
 from feedline.sources.arrays.columns import Array, Column, FileView, file_behind, fingerprint_of
-from feedline.sources.arrays.transforms import Arithmetic, Form, form_for, in_form, row_of, translate
+from feedline.sources.arrays.transforms import Arithmetic, Form, arithmetic_for, form_for, in_form, row_of
 from feedline.sources.images import ImageReader, as_bits
 from feedline.sources.protocol import Filler, Layout, Reader, Run, Source
-from feedline.util.timing import TRANSFORM, spent_on
 
 
 class Arrays(Source):
@@ -65,7 +64,7 @@ class Arrays(Source):
 
     def _reader(self, dtype: torch.dtype | None) -> Reader:
         check_lengths(self.arrays)
-        return array_reader(self, dtype)
+        return _reader_of(self, dtype)
 
 
 def check_lengths(arrays: tuple[Array, ...]) -> None:
@@ -137,7 +136,7 @@ class ArrayReader(Reader):
                 column.gather(run.indices, out, run.rows)
                 continue
             block = column.values[run.indices].astype(column.values.dtype.newbyteorder("="), copy=False)
-            out[run.rows] = _computed(self._arithmetic, block)
+            out[run.rows] = self._arithmetic.apply(block)
 
     def fingerprint(self) -> str:
         self._fingerprint = self._fingerprint or fingerprint_of(self._all_columns)
@@ -154,16 +153,11 @@ class ArrayReader(Reader):
         return [f"Not native: {', '.join(['reading rows', *names])}.", f"Why: {self._obstacle}."]
 
 
-@spent_on(TRANSFORM)
-def _computed(arithmetic: Arithmetic, block: NDArray[Any]) -> NDArray[Any]:
-    with np.errstate(all="ignore"):  # torch is silent about overflow and NaN
-        for operation in arithmetic.operations:
-            block = operation(block)
-    return block
-
-
 class PixelReader(ImageReader):
-    """`pixels` is the first column seen as (N, H, W, C). The other columns are copied as they are."""
+    """Reads images that are held as one array of pixels, as MNIST's and CIFAR's are.
+
+    `pixels` is the first column, seen as (N, H, W, C). The other columns are copied as they are.
+    """
 
     def __init__(
         self,
@@ -181,7 +175,7 @@ class PixelReader(ImageReader):
             self.layout = Layout((self.layout.fields[0], *(each.field for each in columns[1:])), len(columns) == 1)
 
     def sample(self, index: int, key: int) -> Any:
-        return self._finish(self._image(index, key), int(self._columns[1].values[index]))
+        return self._run_python_steps(self._image(index, key), int(self._columns[1].values[index]))
 
     def filler(self) -> Filler | None:
         if self.layout is None:
@@ -208,14 +202,16 @@ class PixelReader(ImageReader):
         return super().signature(), id(self.dataset), self._columns[0].signature(), self.fingerprint()
 
     def _image(self, index: int, key: int) -> Any:
-        """The image after the known transforms."""
+        """Return the image as it is after the known transforms."""
         pixels = self._pixels[index].copy()
-        return self._wrap(self._renderer.array(pixels, key)) if self.translation.known else to_image(pixels)
+        return self._as_result(self._renderer.array(pixels, key)) if self.translation.known else to_image(pixels)
 
 
 class _ImageArrayReader(PixelReader):
+    """Reads an `Arrays` whose first array holds images."""
+
     def sample(self, index: int, key: int) -> Any:
-        image, _ = self._finish(self._image(index, key), 0)
+        image, _ = self._run_python_steps(self._image(index, key), 0)
         others = [row_of(array, index) for array in self.dataset.arrays[1:]]
         return (image, *others) if others else image
 
@@ -223,8 +219,8 @@ class _ImageArrayReader(PixelReader):
         return super().signature(), [column.signature() for column in self._columns]
 
 
-def array_reader(dataset: Any, dtype: torch.dtype | None) -> Reader:
-    """The reader for an `Arrays`."""
+def _reader_of(dataset: Any, dtype: torch.dtype | None) -> Reader:
+    """Choose the fastest reader for an `Arrays` and its transform."""
     arrays: Sequence[Array] = dataset.arrays
     transforms = flatten(dataset.transform)
     found = [Column.of(array) for array in arrays]
@@ -236,7 +232,7 @@ def array_reader(dataset: Any, dtype: torch.dtype | None) -> Reader:
         if images is not None and images.layout is not None:
             return images
         if form != "image":
-            arithmetic = translate(transforms, in_form(row_of(arrays[0], 0), form))
+            arithmetic = arithmetic_for(transforms, in_form(row_of(arrays[0], 0), form))
         if images is not None and arithmetic is None:
             return images
     return ArrayReader(dataset, found, bare=len(arrays) == 1, transforms=transforms, arithmetic=arithmetic)
@@ -245,13 +241,13 @@ def array_reader(dataset: Any, dtype: torch.dtype | None) -> Reader:
 def _image_reader(
     dataset: Any, columns: Sequence[Column], transforms: Sequence[Any], form: Form, dtype: torch.dtype | None
 ) -> PixelReader | None:
-    """None unless the first array holds uint8 images and the transform begins with something known."""
+    """Return None unless the first array holds uint8 images and the transform begins with a known step."""
     images, first = columns[0], transforms[0]
     if form == "tensor":
         if images.values.ndim != 4:
             return None
         images = Column(images.values.transpose(0, 2, 3, 1), images.field.dtype)
-    if (pixels := as_pixels(images)) is None:
+    if (pixels := _as_pixels(images)) is None:
         return None
     if type(first) in (v1.ToPILImage, v2.ToPILImage) and first.mode is None and not is_altered(first):
         translation = recognize(v1.Compose(transforms[1:]), pixels.shape[3])
@@ -263,17 +259,17 @@ def _image_reader(
     return _ImageArrayReader(dataset, columns, pixels, dtype, translation) if translation.known else None
 
 
-def as_pixels(column: Column) -> NDArray[np.uint8] | None:
-    """(N, H, W, C), if the samples are uint8 images, HW or HWC, with 1 or 3 channels."""
+def _as_pixels(column: Column) -> NDArray[np.uint8] | None:
+    """View a column of uint8 images (HW or HWC, with 1 or 3 channels) as (N, H, W, C), or return None."""
     values = column.values[..., np.newaxis] if column.values.ndim == 3 else column.values
     is_image = column.field.dtype == torch.uint8 and values.ndim == 4 and values.shape[3] in (1, 3)
     return values if is_image and 0 not in values.shape[1:] else None
 
 
 def labelled_reader(dataset: Any, dtype: torch.dtype | None) -> PixelReader | None:
-    """For a dataset whose `data` is uint8 images and whose `targets` is a whole number for each; else None."""
+    """Make a reader if the dataset's `data` is uint8 images and its `targets` has a whole number for each."""
     images = Column.of(dataset.data)
-    pixels = None if images is None else as_pixels(images)
+    pixels = None if images is None else _as_pixels(images)
     try:
         targets = dataset.targets
         labels = targets.numpy() if isinstance(targets, torch.Tensor) else np.asarray(targets)
@@ -288,6 +284,6 @@ def _interleaved(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
     if pixels.flags.c_contiguous:
         return pixels
     result = np.empty(pixels.shape, np.uint8)
-    for channel in range(pixels.shape[3]):  # one copy of the whole would run an inner loop of three bytes
+    for channel in range(pixels.shape[3]):  # Copying all channels at once would run an inner loop of only three bytes.
         result[..., channel] = pixels[..., channel]
     return result

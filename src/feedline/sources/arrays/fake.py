@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from feedline.errors import ConfigError, whole_number
 from feedline.sampling.keys import derive, words
 from feedline.sampling.order import Indices
-from feedline.sources.protocol import CurrentSample, Field, Filler, Layout, Reader, Run, Source, as_array, digest
+from feedline.sources.protocol import Field, Filler, Layout, Reader, Source, as_array, digest
 
 # How a seed becomes values is part of the meaning of a checkpoint; golden tests pin it.
-_PRECISE = {torch.float32: 4, torch.complex64: 4, torch.float64: 8, torch.complex128: 8}  # bytes of each real part
-_WORDS_AT_ONCE = 1 << 15  # so that the hash's passes stay in cache
+# These dtypes draw this many bytes for each real number. All others draw one byte for each value.
+_PRECISE = {torch.float32: 4, torch.complex64: 4, torch.float64: 8, torch.complex128: 8}
+_WORDS_AT_ONCE = 1 << 15  # Drawing no more than this keeps the hash's passes in the CPU's cache.
 _LONGEST = 2**62
 
 
@@ -59,9 +60,7 @@ class Fake(Source):
             raise IndexError(f"index {index} is out of range for {self.length} samples")
         sample, label = torch.empty(self.shape, dtype=self.dtype, device="cpu"), np.empty(1, np.int64)
         indices = np.array([operator.index(index) % self.length], np.int64)
-        columns = [as_array(sample)[np.newaxis], label]
-        run = Run(columns, np.zeros(1, np.int64), indices, np.zeros(1, np.uint64), CurrentSample())
-        _FakeReader(self).filler().fill(run)
+        _FakeReader(self).write([as_array(sample)[np.newaxis], label], np.zeros(1, np.int64), indices)
         return sample if self.num_classes is None else (sample, int(label[0]))
 
     def __repr__(self) -> str:
@@ -78,24 +77,27 @@ class _FakeReader(Reader):
         self._length, self._shape, self._dtype = fake.length, fake.shape, fake.dtype
         self._classes, self._seed = fake.num_classes, fake.seed
         self._table = _values_of_bytes(fake.dtype)
-        self._bytes = math.prod(fake.shape) * (fake.dtype.itemsize if fake.dtype in _PRECISE else 1)  # drawn per sample
+        # Each sample draws this many random bytes.
+        self._bytes = math.prod(fake.shape) * (fake.dtype.itemsize if fake.dtype in _PRECISE else 1)
         labels = () if fake.num_classes is None else (Field((), torch.int64),)
         self._layout = Layout((Field(fake.shape, fake.dtype), *labels), bare=not labels)
 
     def filler(self) -> Filler:
-        return Filler(self._layout, self._fill, is_constant=True, in_memory=True)
+        return Filler(
+            self._layout, lambda run: self.write(run.columns, run.rows, run.indices), is_constant=True, in_memory=True
+        )
 
-    def _fill(self, run: Run) -> None:
+    def write(self, columns: list[NDArray[Any]], rows: Indices, indices: Indices) -> None:
         if self._seed is None:
-            for column in run.columns:
-                column[run.rows] = 0
+            for column in columns:
+                column[rows] = 0
             return
         together = max(1, 8 * _WORDS_AT_ONCE // max(self._bytes, 8))
-        for start in range(0, len(run.rows), together):
+        for start in range(0, len(rows), together):
             some = slice(start, start + together)
-            run.columns[0][run.rows[some]] = self._draw(self._seed, run.indices[some])
+            columns[0][rows[some]] = self._draw(self._seed, indices[some])
         if self._classes is not None:
-            run.columns[1][run.rows] = words(derive(self._seed, "fake label"), run.indices) % np.uint64(self._classes)
+            columns[1][rows] = words(derive(self._seed, "fake label"), indices) % np.uint64(self._classes)
 
     def fingerprint(self) -> str:
         settings = self._length, self._dtype, self._classes, self._seed, *self._shape
@@ -128,7 +130,7 @@ class _FakeReader(Reader):
 
 @cache
 def _values_of_bytes(dtype: torch.dtype) -> NDArray[Any]:
-    """The value that each random byte stands for. Fractions are as fine as the dtype holds exactly."""
+    """Return the value that each random byte stands for. Fractions are as fine as the dtype holds exactly."""
     ramp = torch.arange(256, device="cpu")
     if dtype.is_floating_point:
         levels = 8 if dtype.itemsize == 1 else 256

@@ -7,18 +7,17 @@ import http.client
 import io
 import math
 import os
+import re
 import shutil
 import struct
 import time
 import urllib.error
 import urllib.request
-import uuid
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import filelock
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -29,7 +28,9 @@ from feedline.errors import ConfigError, FeedlineError, warn
 from feedline.image.translate.recognize import Transform, check_callable
 from feedline.sources.arrays.dataset import labelled_reader
 from feedline.sources.protocol import Reader, Source
+from feedline.util.files import atomic_write, draft_pattern, locked, remove
 
+# The two datasets name their files alike, so only the first labels show which one a folder holds.
 _FIRST_LABELS = {
     (5, 0, 4, 1, 9, 2, 1, 3, 1, 4): "MNIST",
     (7, 2, 1, 0, 4, 1, 4, 9, 5, 9): "MNIST",
@@ -38,15 +39,15 @@ _FIRST_LABELS = {
 }
 
 _UNSIGNED_BYTES = 0x08
-_LARGEST = 1 << 30  # twice the largest of the family, EMNIST by class
+_LARGEST = 1 << 30  # This is twice the size of the family's largest file, which is EMNIST's by class.
 _BEST_DEFLATE_RATIO = 1032
 _CHUNK = 1 << 20
 
-_PAUSES = (0.0, 0.5, 2.0, 5.0)  # seconds before each round of the mirrors
+_PAUSES = (0.0, 0.5, 2.0, 5.0)  # Each round of the mirrors begins with a pause of this many seconds.
 _SILENCE_SECONDS = 30.0
 _TRANSFER_SECONDS = 900.0
 _LOCK_SECONDS = 3600.0
-_PARTIAL = ".feedline-partial"
+_OLDER_DRAFTS = r"\.[0-9a-f]{32}\.feedline-partial"  # Earlier releases gave these names to unfinished files.
 
 
 class MNIST(Source):
@@ -112,13 +113,13 @@ class MNIST(Source):
         if may_download:
             try:
                 return self._read(names)
-            except ConfigError:  # missing, or a .gz that another program cut short
+            except ConfigError:  # A file is missing, or another program has cut its .gz short.
                 _download(self.raw_folder, self.mirrors, self.resources)
         return self._read(names)
 
     def _read(self, names: tuple[str, str]) -> tuple[torch.Tensor, torch.Tensor]:
         for folder in self.raw_folder, self.root:
-            images, labels = (_find(folder, name) for name in names)
+            images, labels = (_find_file(folder, name) for name in names)
             if images and labels:
                 targets = read_idx(labels, 1).astype(np.int64)
                 found = _FIRST_LABELS.get(tuple(targets[:10].tolist()))
@@ -143,29 +144,29 @@ class FashionMNIST(MNIST):
 
 
 class _NotFound(ConfigError, RuntimeError):
-    """Also what torchvision raises, so that a script that catches it keeps working."""
+    """This is also what torchvision raises, so that a script that catches it keeps working."""
 
 
-def _find(folder: str, name: str) -> str | None:
+def _find_file(folder: str, name: str) -> str | None:
     return next(filter(os.path.isfile, (os.path.join(folder, name + ending) for ending in ("", ".gz"))), None)
 
 
 def read_idx(path: str, dimensions: int, count: int | None = None) -> NDArray[np.uint8]:
-    """The bytes of an IDX file that must have this many dimensions and, if given, this many items."""
+    """Read an IDX file, plain or gzipped, that must have this many dimensions and, if given, this many items."""
     try:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
             if file.peek(2)[:2] != b"\x1f\x8b":
-                return _read(file, dimensions, count, size)
+                return _parse_idx(file, dimensions, count, size)
             with gzip.GzipFile(fileobj=file) as unpacked:
-                return _read(unpacked, dimensions, count, size * _BEST_DEFLATE_RATIO)
+                return _parse_idx(unpacked, dimensions, count, size * _BEST_DEFLATE_RATIO)
     except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ConfigError(f"{path!r} is not a sound IDX file: {error}; delete it and fetch it again.") from None
     except OSError as error:
         raise ConfigError(f"Cannot read {path!r}: {error.strerror}; this process must be allowed to.") from error
 
 
-def _read(file: io.BufferedIOBase, dimensions: int, count: int | None, most_bytes: int) -> NDArray[np.uint8]:
+def _parse_idx(file: io.BufferedIOBase, dimensions: int, count: int | None, most_bytes: int) -> NDArray[np.uint8]:
     magic, header = bytes([0, 0, _UNSIGNED_BYTES, dimensions]), file.read(4 + 4 * dimensions)
     if len(header) < 4 + 4 * dimensions:
         raise ValueError("it ends within its header")
@@ -184,48 +185,61 @@ def _read(file: io.BufferedIOBase, dimensions: int, count: int | None, most_byte
         chunk = values[start : start + _CHUNK]
         if file.readinto(chunk.data) != len(chunk):
             raise ValueError(f"{claim}, and the file is too short for that")
-    if file.read(1):  # which also makes gzip check its checksum
+    if file.read(1):  # Reading past the end also makes gzip verify its checksum.
         raise ValueError(f"{claim}, and the file goes on after that")
     return values.reshape(shape)
 
 
 class _BadTransfer(Exception):
-    pass
+    """The network or the mirror is at fault, so another attempt may succeed."""
 
 
 def _download(folder: str, mirrors: Sequence[str], resources: Sequence[tuple[str, str]]) -> None:
     """Fetch and unpack each (name, MD5) that `folder` lacks. One process does so while the others wait."""
     if isinstance(mirrors, str) or not mirrors:
         raise ConfigError(f"mirrors={mirrors!r} is not a list of URLs; give it one or more.")
-    lock = os.path.join(folder, ".feedline-lock")
     try:
         os.makedirs(folder, exist_ok=True)
-        with filelock.FileLock(lock, timeout=_LOCK_SECONDS):
-            for leftover in Path(folder).glob(f".*{_PARTIAL}"):  # of a process that was killed
-                leftover.unlink()
+        with _downloading(folder, [name for name, _ in resources]):
             for name, md5 in resources:
                 packed, plain = Path(folder, name), Path(folder, name.removesuffix(".gz"))
                 if plain.exists():
                     continue
                 if not (packed.exists() and _md5(packed) == md5):
                     _fetch(packed, mirrors, md5)
-                if plain != packed:  # torchvision reads only unpacked files
-                    with gzip.open(packed) as source, _replacing(plain) as target:
+                if plain != packed:  # torchvision reads only unpacked files.
+                    with gzip.open(packed) as source, atomic_write(plain, sync=True) as target:
                         shutil.copyfileobj(source, target)
-    except filelock.Timeout:
-        raise FeedlineError(f"Another process has held {lock!r} for {_LOCK_SECONDS:g} s; end it and retry.") from None
     except OSError as error:
         raise FeedlineError(f"Cannot download into {folder!r}: {error}; pass a root that can be written.") from error
 
 
+@contextlib.contextmanager
+def _downloading(folder: str, names: Sequence[str]) -> Iterator[None]:
+    """Hold the folder's lock, and delete the drafts of these files that a killed process left behind."""
+    lock = os.path.join(folder, ".feedline-lock")
+    own = "|".join(re.escape(each) for name in names for each in (name, name.removesuffix(".gz")))
+    with contextlib.ExitStack() as stack:
+        descriptor = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        stack.callback(os.close, descriptor)
+        # Where the file system has no locks, each process downloads for itself, and a draft may still be in use.
+        with contextlib.suppress(OSError):
+            if not stack.enter_context(locked(descriptor, _LOCK_SECONDS)):
+                raise FeedlineError(f"Another process has held {lock!r} for {_LOCK_SECONDS:g} s; end it and retry.")
+            for name in os.listdir(folder):
+                if re.fullmatch(f"{draft_pattern(own)}|{_OLDER_DRAFTS}", name):
+                    remove(os.path.join(folder, name))
+        yield
+
+
 def _fetch(path: Path, mirrors: Sequence[str], md5: str) -> None:
-    hopeful = [f"{mirror.rstrip('/')}/{path.name}" for mirror in mirrors]
+    urls = [f"{mirror.rstrip('/')}/{path.name}" for mirror in mirrors]
     failures: dict[str, Exception] = {}
     for pause in _PAUSES:
-        time.sleep(pause if hopeful else 0)
-        for url in hopeful.copy():
+        time.sleep(pause if urls else 0)
+        for url in urls.copy():
             try:
-                with _replacing(path) as file:
+                with atomic_write(path, sync=True) as file:
                     digest = hashlib.md5(usedforsecurity=False)
                     for chunk in _chunks(url):
                         digest.update(chunk)
@@ -237,7 +251,7 @@ def _fetch(path: Path, mirrors: Sequence[str], md5: str) -> None:
                 failures[url] = error
                 cause = error.__cause__
                 if isinstance(cause, urllib.error.HTTPError) and cause.code < 500 and cause.code not in (408, 429):
-                    hopeful.remove(url)
+                    urls.remove(url)
     tried = "; ".join(f"{url}: {error}" for url, error in failures.items())
     raise FeedlineError(
         f"Cannot download {path.name} ({tried}). Set the class's mirrors, or put the file in {str(path.parent)!r}."
@@ -245,7 +259,7 @@ def _fetch(path: Path, mirrors: Sequence[str], md5: str) -> None:
 
 
 def _chunks(url: str) -> Iterator[bytes]:
-    """The body. The network's errors become `_BadTransfer`, so that they are told from the disk's."""
+    """Yield a response's body. The network's errors become `_BadTransfer`, to tell them from the disk's."""
     deadline, size = time.monotonic() + _TRANSFER_SECONDS, 0
     try:
         with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response:
@@ -256,19 +270,6 @@ def _chunks(url: str) -> Iterator[bytes]:
                 yield chunk
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise _BadTransfer(str(error) or type(error).__name__) from error
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
-    try:
-        with open(partial, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _md5(path: Path) -> str:

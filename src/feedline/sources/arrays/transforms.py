@@ -14,24 +14,27 @@ from feedline.image.decoding import to_image
 from feedline.image.translate.from_torchvision import is_altered
 from feedline.sources.arrays.columns import Array
 from feedline.sources.protocol import Field
+from feedline.util.timing import TRANSFORM, spent_on
 
 Form = Literal["ndarray", "tensor", "image"]
+Operation = Callable[[NDArray[Any]], NDArray[Any]]  # An operation may overwrite the block that it is given.
 
 _TAKE_NDARRAYS = (v1.ToTensor, v1.ToPILImage, v1.Lambda, v2.ToTensor, v2.ToPILImage, v2.Lambda, v2.ToImage)
 _NEED_TENSORS = (
     *(v1.Normalize, v1.ConvertImageDtype, v1.RandomErasing, v1.LinearTransformation),
     *(v2.Normalize, v2.ConvertImageDtype, v2.RandomErasing, v2.LinearTransformation, v2.ToDtype, v2.ToPureTensor),
 )
-
-Operation = Callable[[NDArray[Any]], NDArray[Any]]  # may overwrite the block that it is given
-
 _FLOATS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
 _CASTS = (v2.ToDtype, v1.ConvertImageDtype, v2.ConvertImageDtype)
 _TO_CHANNELS_FIRST = (v1.ToTensor, v2.ToTensor, v2.ToImage)
+_KNOWN = (*_CASTS, *_TO_CHANNELS_FIRST, v1.Normalize, v2.Normalize, v2.ToPureTensor)
 
 
 def form_for(array: Array, transforms: Sequence[Any]) -> Form:
-    """The array's own kind, unless the first transform is torchvision's or timm's and would refuse or ignore it."""
+    """Choose the form in which a row reaches its transform.
+
+    It is the array's own, unless the first transform is torchvision's or timm's and would refuse or ignore that.
+    """
     if isinstance(array, torch.Tensor):
         return "tensor"
     first = transforms[0] if transforms else None
@@ -42,7 +45,7 @@ def form_for(array: Array, transforms: Sequence[Any]) -> Form:
 
 
 def row_of(array: Array, index: int) -> Any:
-    """A copy, so that code which works in place leaves the data alone, and in a form that torch can take."""
+    """Copy a row, in a form that torch can take, so that code which works in place leaves the data alone."""
     row = array[index]
     if isinstance(row, torch.Tensor):
         return row.clone()
@@ -58,21 +61,30 @@ def in_form(row: Any, form: Form) -> Any:
 
 
 class Arithmetic(NamedTuple):
+    """Does the work of torchvision's conversions and `Normalize` on a block of samples."""
+
     operations: tuple[Operation, ...]
     result: Field
 
+    @spent_on(TRANSFORM)
+    def apply(self, block: NDArray[Any]) -> NDArray[Any]:
+        with np.errstate(all="ignore"):  # torch is silent about overflow and NaN too.
+            for operation in self.operations:
+                block = operation(block)
+        return block
 
-def translate(transforms: Sequence[Any], sample: Any) -> Arithmetic | None:
-    """What does to a block what `transforms` do to samples like this one, or None if there is no such thing."""
+
+def arithmetic_for(transforms: Sequence[Any], sample: Any) -> Arithmetic | None:
+    """Translate what `transforms` do to samples like this one into operations on a block, or return None."""
     operations = []
     for transform in transforms:
-        known = (*_CASTS, *_TO_CHANNELS_FIRST, v1.Normalize, v2.Normalize, v2.ToPureTensor)
-        if type(transform) not in known or is_altered(transform):
+        if type(transform) not in _KNOWN or is_altered(transform):
             return None
         try:
-            result = transform(sample)  # so torchvision checks the arguments, and settles shape and dtype
+            # Running it lets torchvision check the arguments, and settle the shape and the dtype.
+            result = transform(sample)
         except Exception:
-            return None  # the same error is then raised with the sample that meets it
+            return None  # The same error is raised later, with the name of the sample that meets it.
         if not isinstance(result, torch.Tensor) or (operation := _operation(transform, sample, result)) is None:
             return None
         operations.append(operation)

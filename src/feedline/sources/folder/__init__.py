@@ -1,5 +1,5 @@
 """Images in one folder per class, or with a file that labels them."""
 
-from feedline.sources.folder.dataset import ImageFolder, skipped_in
+from feedline.sources.folder.dataset import ImageFolder, skipped_of
 
-__all__ = ["ImageFolder", "skipped_in"]
+__all__ = ["ImageFolder", "skipped_of"]

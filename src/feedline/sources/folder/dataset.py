@@ -21,7 +21,6 @@ from feedline.sources.protocol import Reader, Run, Source
 from feedline.util.threads import cached_property
 
 _log = logging.getLogger("feedline")
-
 _FILES_LOOKED_AT = 9
 
 
@@ -69,7 +68,7 @@ class ImageFolder(Source):
 
     @property
     def samples(self) -> Sequence[tuple[str, int]]:
-        """(path, label) of every image, made on demand. Assign a list to read those instead."""
+        """The (path, label) of every image, made on demand. Assign a list to read those images instead."""
         return self._listing
 
     @samples.setter
@@ -92,7 +91,7 @@ class ImageFolder(Source):
         try:
             image = open_rgb(path, self.exif)
         except Exception as error:
-            raise unreadable(path, error) from error
+            raise SampleError(f"Cannot load {path}: {error}") from error
         return (
             image if self.transform is None else self.transform(image),
             label if self.target_transform is None else self.target_transform(label),
@@ -102,25 +101,27 @@ class ImageFolder(Source):
         return f"{type(self).__name__}({self.root!r}, {len(self)} images, {len(self.classes)} classes)"
 
     def _reader(self, dtype: torch.dtype | None) -> Reader:
-        return _FolderReader(self, self._listing, dtype)
+        return ImageFileReader(self, self._listing, dtype, bool(self.exif), self._notes)
 
 
-def skipped_in(dataset: Any) -> Skipped:
-    """Return what an `ImageFolder` left out of its folder. Any other dataset left out nothing."""
-    skipped = getattr(dataset, "_skipped", None)
-    return skipped if isinstance(skipped, Skipped) else Skipped()
+def skipped_of(folder: ImageFolder) -> Skipped:
+    """Return what the scan left out. A subclass that lists its files in its own way has no such record."""
+    return getattr(folder, "_skipped", Skipped())
 
 
 class ImageFileReader(EncodedImageReader):
-    def __init__(self, dataset: Any, listing: Listing, dtype: torch.dtype | None) -> None:
+    """Reads the files of a listing. `notes` are further lines for `explain`."""
+
+    def __init__(
+        self, dataset: Any, listing: Listing, dtype: torch.dtype | None, exif: bool = False, notes: Sequence[str] = ()
+    ) -> None:
         super().__init__(dataset, 3, dtype)
-        self.listing = listing
-        self.exif = isinstance(dataset, Source) and bool(getattr(dataset, "exif", False))
-        self.store = seek_store_of(listing)
+        self.listing, self.exif, self._notes = listing, exif, notes
+        self.store = SeekStore.of(os.path.realpath(os.fsdecode(listing.paths.prefix)))
 
     def sample(self, index: int, key: int) -> Any:
         path, label = self.listing[index]
-        return self._finish(self._image(index, key, path), label)
+        return self._run_python_steps(self._image(index, key, path), label)
 
     def _fill(self, run: Run) -> None:
         run.columns[1][run.rows] = self.listing.labels[run.indices]
@@ -135,6 +136,9 @@ class ImageFileReader(EncodedImageReader):
     def signature(self) -> Any:
         return super().signature(), id(self.listing), id(self.store), self.exif
 
+    def explain(self) -> list[str]:
+        return [*super().explain(), *self._notes]
+
     def file(self, index: int) -> str:
         return self.listing.paths[index]
 
@@ -143,27 +147,10 @@ class ImageFileReader(EncodedImageReader):
     def _usual_bytes_unless_jpeg(self) -> int | None:
         paths = [self.file(len(self.listing) * part // _FILES_LOOKED_AT) for part in range(_FILES_LOOKED_AT)]
         others = [path for path in paths if not path.lower().endswith((".jpg", ".jpeg"))]
-        with contextlib.suppress(OSError):  # it is reported when its turn comes
+        with contextlib.suppress(OSError):  # An unreadable file is reported when its sample is read.
             if 2 * len(others) > len(paths):
                 return statistics.median_low(map(os.path.getsize, others))
         return None
 
     def _contents(self) -> Any:
         return self.listing.paths.prefix, self.listing.fingerprint
-
-
-class _FolderReader(ImageFileReader):
-    def explain(self) -> list[str]:
-        return [*super().explain(), *self.dataset._notes]
-
-
-def skipped_of(folder: ImageFolder) -> Skipped:
-    return getattr(folder, "_skipped", Skipped())  # A subclass may have listed its files in its own way.
-
-
-def seek_store_of(listing: Listing) -> SeekStore:
-    return SeekStore.of(os.path.realpath(os.fsdecode(listing.paths.prefix)))
-
-
-def unreadable(path: str, cause: Exception) -> SampleError:
-    return SampleError(f"Cannot load {path}: {cause}")

@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 
 from feedline.errors import ConfigError, whole_number
 from feedline.sources.folder.label_file import FileNames, Row, composed, fault, read_rows
-from feedline.sources.folder.listing import EMPTY, OUTSIDE, UNLABELLED, Listing, Skipped, some
+from feedline.sources.folder.listing import Listing, Skipped, some
 from feedline.sources.folder.scan import Tree, has_image_ending, is_hidden, unpacked
 from feedline.sources.images import IMAGE_ENDINGS
 
-_MOST_PEEKS = 300  # folders; a hidden one may be a file server's snapshots of everything
-
 Labels = str | os.PathLike[str] | Mapping[Any, Any]
 
+# At most this many hidden folders are searched, since one may hold a file server's snapshots of everything.
+_MOST_PEEKS = 300
 _LARGEST_LABEL = 1_000_000
-_WHOLE = re.compile(r"\+?([0-9]{1,18})(?:[.,]00?)?")  # pandas and spreadsheets write 3.0
+_WHOLE = re.compile(r"\+?([0-9]{1,18})(?:[.,]00?)?")  # pandas and spreadsheets write 3 as 3.0.
 _NUMERIC = re.compile(r"[-+−(]?[0-9.,][0-9.,; ]*(?:[eE][-+]?[0-9]+)?\)?")
 # As class names, tensor(2), [2], ="2" or "2 # checked" would be sorted as text and get other numbers.
 _WRAPPED_NUMBER = re.compile(r"""(tensor|array|np\.\w+|b)?[\[({='"]+-?[0-9][^a-zA-Z]*|tensor\(.*|[0-9]+ *[,;|#\t].*""")
@@ -32,6 +32,8 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class Labelled(NamedTuple):
+    """What a folder turned out to hold."""
+
     listing: Listing
     class_to_idx: dict[str, int]
     skipped: Skipped
@@ -39,6 +41,7 @@ class Labelled(NamedTuple):
 
 
 def class_map(classes: Sequence[str] | Mapping[str, int]) -> dict[str, int]:
+    """Check the `classes` argument, and return the label of each name."""
     if isinstance(classes, Mapping):
         if backwards := [key for key, name in classes.items() if str(key).isdigit() and isinstance(name, str)]:
             raise ConfigError(
@@ -65,6 +68,7 @@ def _class_name(name: Any) -> str:
 
 
 def label_by_folder(root: str, tree: Tree, classes: Mapping[str, int] | None) -> Labelled:
+    """Label images by the folder that they lie in, and warn where the result differs from torchvision's."""
     top = tree.directories[""]
     folders = [name for name in top.folders if not is_hidden(name)]
     class_to_idx = {name: label for label, name in enumerate(folders)} if classes is None else dict(classes)
@@ -72,16 +76,16 @@ def label_by_folder(root: str, tree: Tree, classes: Mapping[str, int] | None) ->
         raise ConfigError(f"{root!r} has folders that classes= lacks: {some(unknown)}; add them to classes=.")
     filled = [(path, path.partition(os.sep)[0], d.images) for path, d in tree.directories.items() if path and d.images]
     skipped = Skipped.of(tree)
-    skipped.add_all("", unpacked(top.images), OUTSIDE)
+    skipped.add_all("", unpacked(top.images), "outside the class folders")
     if not filled:
         raise ConfigError(
             f"{root!r} has no images in class folders; lay them out as <root>/<class>/<image>, each ending in one of "
             f"{' '.join(IMAGE_ENDINGS)}, or pass labels=FILE." + (f" Skipped: {skipped.describe()}." if skipped else "")
         )
     empty = sorted(set(folders) - {name for _, name, _ in filled})
-    skipped.add_all("", empty, EMPTY)
+    skipped.add_all("", empty, "class folder without images")
     listing = Listing.of_folders(root, [(path, images, class_to_idx[name]) for path, name, images in filled])
-    warnings = _other_samples(root, tree, classes is None)
+    warnings = _torchvisions_extra_samples(root, tree, classes is None)
     if classes is None:
         if shifting := [name for name in top.folders if is_hidden(name) and name < folders[-1]]:
             warnings.append(
@@ -101,7 +105,8 @@ def label_by_folder(root: str, tree: Tree, classes: Mapping[str, int] | None) ->
     return Labelled(listing, class_to_idx, skipped, warnings)
 
 
-def _other_samples(root: str, tree: Tree, with_top: bool) -> list[str]:
+def _torchvisions_extra_samples(root: str, tree: Tree, with_top: bool) -> list[str]:
+    """Return warnings about what torchvision would take as samples, and was skipped here."""
     warnings = []
     files = [
         os.path.join(path, name)
@@ -130,7 +135,7 @@ def _other_samples(root: str, tree: Tree, with_top: bool) -> list[str]:
 
 
 def _first_with_images(root: str, folders: Iterable[str]) -> list[str]:
-    """The first of the folders that holds an image, or that is too large to tell."""
+    """Return the first of the folders that holds an image or is too large to search, in a list."""
     peeks = 0
     for folder in folders:
         waiting = [os.path.join(root, folder)]
@@ -147,6 +152,7 @@ def _first_with_images(root: str, folders: Iterable[str]) -> list[str]:
 
 
 def label_by_name(root: str, tree: Tree, labels: Labels, classes: Mapping[str, int] | None) -> Labelled:
+    """Label images by a file or a mapping that names them."""
     files = FileNames(root, tree)
     if not files.paths:
         raise ConfigError(f"{root!r} has no files; pass the folder that holds the images.")
@@ -163,7 +169,7 @@ def label_by_name(root: str, tree: Tree, labels: Labels, classes: Mapping[str, i
     taken = {files.paths[at] for at in rows if not has_image_ending(files.paths[at])}
     skipped, warnings = Skipped.of(tree, taken), []
     if unlabelled := [path for at, path in enumerate(files.paths) if at not in rows and has_image_ending(path)]:
-        skipped.add_all("", unlabelled, UNLABELLED)
+        skipped.add_all("", unlabelled, "no label")
         warnings.append(f"Skipped images that {source} gives no label: {some(unlabelled)}.")
     return Labelled(listing, class_to_idx, skipped, warnings)
 
@@ -182,7 +188,7 @@ def _entries(labels: Mapping[Any, Any]) -> Iterator[Row]:
 
 
 def _match(source: str, rows: Iterable[Row], files: FileNames) -> dict[int, Row]:
-    """The row of each file, by the file's place."""
+    """Return the row of each file, by the file's index in `files.paths`."""
     matched: dict[int, Row] = {}
     missing, count = None, 0
     for row in rows:
@@ -214,12 +220,13 @@ def _whole(text: str) -> int | None:
 
 
 def _refuse(source: str, rows: Iterable[Row], problem: str) -> None:
+    """Raise an error about the first of the rows, if there is one."""
     if row := min(rows, key=lambda row: row.line or 0, default=None):
         raise fault(source, row.line, f"the label {row.label!r:.80} of {row.name!r} {problem}")
 
 
 def _own_classes(source: str, firsts: dict[str, Row], counts: Counter[str]) -> tuple[dict[str, int], dict[str, int]]:
-    """The class map, and the number for each label as it was written."""
+    """Work out the classes from the labels. Return the class map, and the number of each label as it was written."""
     rows = firsts.values()
     as_class = "correct it, or pass classes= if it is a class."
     _refuse(source, (r for r in rows if _UNDECODED.search(r.label)), "is not UTF-8 text; save the file as UTF-8.")
@@ -228,7 +235,8 @@ def _own_classes(source: str, firsts: dict[str, Row], counts: Counter[str]) -> t
     _refuse(source, (r for r in rows if "\n" in r.label), "runs over several lines; close its quotes.")
     numeric = [label for label in counts if _NUMERIC.fullmatch(label) or _WRAPPED_NUMBER.fullmatch(label)]
     if 2 * sum(counts[label] for label in numeric) <= counts.total():
-        if all(any(map(str.isalnum, label)) for label in firsts.keys() - _PLACEHOLDERS):  # else the classes are signs
+        # Otherwise the classes are signs, and "-" may be one of them.
+        if all(any(map(str.isalnum, label)) for label in firsts.keys() - _PLACEHOLDERS):
             _refuse(source, (r for r in rows if r.label in _PLACEHOLDERS), missing)
         _refuse_respellings(source, firsts, counts)
         names = {name: number for number, name in enumerate(sorted(firsts))}
@@ -241,7 +249,10 @@ def _own_classes(source: str, firsts: dict[str, Row], counts: Counter[str]) -> t
 
 
 def _refuse_respellings(source: str, firsts: dict[str, Row], counts: Counter[str]) -> None:
-    """A slip that passed for a class would shift the labels of those after it. 'a' and 'A' may well be two classes."""
+    """Refuse two spellings of one label, since a slip that passed for a class would shift the labels after it.
+
+    Single letters are exempt, because 'a' and 'A' may well be two classes.
+    """
     usual: dict[str, str] = {}
     for label in sorted(counts, key=lambda label: (-counts[label], len(label))):
         bare = _DECORATION.sub("", unicodedata.normalize("NFKC", label))
@@ -253,7 +264,10 @@ def _refuse_respellings(source: str, firsts: dict[str, Row], counts: Counter[str
 
 
 def _given_classes(source: str, firsts: dict[str, Row], classes: Mapping[str, int]) -> dict[str, int]:
-    """A number is a class's name if any class is named by a number, and otherwise the label itself."""
+    """Return the number of each label as it was written.
+
+    A label that is a number is a class's name if any class is named by a number, and is otherwise taken as it is.
+    """
     named = [(number, label) for name, label in classes.items() if (number := _whole(name)) is not None]
     repeats = Counter(number for number, _ in named)
     by_number = {number: label for number, label in named if repeats[number] == 1}

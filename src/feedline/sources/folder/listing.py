@@ -16,16 +16,15 @@ from feedline.sources.folder.scan import Tree, is_hidden, unpacked
 from feedline.sources.protocol import digest
 from feedline.util.threads import cached_property
 
-OUTSIDE = "outside the class folders"
-EMPTY = "class folder without images"
-UNLABELLED = "no label"
-
 _KEPT_PER_REASON = 200
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Listing(Sequence[tuple[str, int]]):
-    """Reads like torchvision's `samples`: a list of (path, label)."""
+    """Reads like torchvision's `samples`, a list of (path, label).
+
+    It is packed, so that it is small and forked workers never copy it.
+    """
 
     paths: Paths
     labels: Indices
@@ -97,7 +96,7 @@ class Listing(Sequence[tuple[str, int]]):
 
 
 class Skipped(list[tuple[str, str]]):
-    """(path below the root, reason) of the first few entries for each reason. `counts` and `total` cover all."""
+    """Holds (path below the root, reason) of the first few entries for each reason. `counts` covers all entries."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -105,7 +104,7 @@ class Skipped(list[tuple[str, str]]):
 
     @staticmethod
     def of(tree: Tree, taken: frozenset[str] | set[str] = frozenset()) -> "Skipped":
-        """All that is not an image or a folder to look in, apart from the paths in `taken`."""
+        """Collect every entry that is neither an image nor a folder to look in, apart from the paths in `taken`."""
         skipped = Skipped()
         for path, directory in tree.directories.items():
             skipped.add_all(path, [name for name in directory.folders if is_hidden(name)], "hidden folder")
@@ -118,10 +117,6 @@ class Skipped(list[tuple[str, str]]):
                     skipped.add(prefix + name, "broken link" if is_broken else "no image ending")
         skipped.add_all("", tree.loops, "link back to a folder above")
         return skipped
-
-    @property
-    def total(self) -> int:
-        return sum(self.counts.values())
 
     def add(self, path: str, reason: str) -> None:
         self.counts[reason] += 1
@@ -140,6 +135,6 @@ class Skipped(list[tuple[str, str]]):
 
 
 def some(names: Sequence[str], count: int = 0) -> str:
-    """The first few, quoted so that no name can put control codes on a terminal."""
+    """List the first few names. They are quoted, so that none can put control codes on a terminal."""
     more = (count or len(names)) - 3
     return ", ".join(f"{name!r:.200}" for name in names[:3]) + (f" and {more:,} more" if more > 0 else "")

@@ -8,8 +8,6 @@ import contextlib
 import hashlib
 import json
 import os
-import re
-import secrets
 import struct
 import sys
 import time
@@ -20,21 +18,17 @@ from typing import BinaryIO
 
 from feedline.errors import ConfigError
 from feedline.sources.folder.scan import Directory, Outdated, Tree, walk
-from feedline.util.cache import cache_directory, cache_limit
-from feedline.util.files import building
+from feedline.util.cache import ABANDONED_AFTER_SECONDS, LISTING_CACHE, LOCK_SUFFIX, cache_limit
+from feedline.util.files import atomic_write, building
 
 _SHARE_OF_LIMIT = 16
 _MOST_LISTINGS = 256
-_ABANDONED_AFTER_SECONDS = 600
-# Nothing is counted or deleted unless its name has this form.
-_OWN_FILE = re.compile(r"[0-9a-f]{32}\.(listing|lock|[0-9a-f]{16}\.tmp)")
-
 _MAGIC = b"feedline listing 1\n"
 _HEADER = struct.Struct(f"<{len(_MAGIC)}sQI")
 
 
 def scan_with_cache(root: str) -> tuple[Tree, str]:
-    """The tree as it is now, and where its listing is kept or why it is not."""
+    """Return the tree as it is now, and a note of where its listing is kept or why it is not."""
     try:
         path, limit = _path_for(root), cache_limit() // _SHARE_OF_LIMIT
     except (OSError, ConfigError) as error:
@@ -49,20 +43,20 @@ def _scan_through(root: str, path: Path, limit: int) -> tuple[Tree, str]:
         tree = walk(root, _load(path), only_check=True)
         is_kept = tree.listed < len(tree.directories)
         return tree, f"kept in {path}" if is_kept else "not kept: these folders' times would not show a change"
-    with building(str(path.with_suffix(".lock"))) if limit else contextlib.nullcontext():
-        known = _load(path)  # another rank may have just written it
+    with building(str(path.with_suffix(LOCK_SUFFIX))) if limit else contextlib.nullcontext():
+        known = _load(path)  # Another rank may have just written it.
         tree = walk(root, known)
         stamped = {name: each for name, each in tree.directories.items() if each.stamp is not None}
         try:
             if stamped != known:
-                _publish(path, stamped, limit)
+                _store(path, stamped, limit)
         except OSError as error:
             return tree, f"not kept: {error}"
     return tree, f"kept in {path}"
 
 
 def _path_for(root: str) -> Path:
-    data, folder = os.path.realpath(root), Path(cache_directory(), "listings-v1")
+    data, folder = os.path.realpath(root), Path(LISTING_CACHE.path())
     if Path(os.path.realpath(folder)).is_relative_to(data):
         raise OSError("the cache is inside the data folder")
     # The order of names depends on how they are decoded.
@@ -74,35 +68,29 @@ def _load(path: Path) -> dict[str, Directory]:
     known = {}
     with contextlib.suppress(OSError), open(path, "rb") as file:
         known = _decode(file)
-        os.utime(path)  # the least recently used goes first
+        os.utime(path)  # The least recently used listing is the first to be deleted.
     return known
 
 
-def _publish(path: Path, directories: Mapping[str, Directory], limit: int) -> None:
+def _store(path: Path, directories: Mapping[str, Directory], limit: int) -> None:
     parts = _encode(directories)
     if (size := sum(map(len, parts))) > limit:
         raise OSError(f"its {size:,} bytes are over 1/{_SHARE_OF_LIMIT} of FEEDLINE_CACHE_BYTES")
     _make_room(path, limit - size)
-    unfinished = path.with_suffix(f".{secrets.token_hex(8)}.tmp")
-    try:
-        # No fsync: a file that a crash tears fails its checksum.
-        with open(unfinished, "xb") as file:
-            file.writelines(parts)
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with atomic_write(path) as file:  # A file that a crash tears fails its checksum, so it needs no sync.
+        file.writelines(parts)
 
 
 def _make_room(path: Path, room: int) -> None:
-    """Leave at most `room` bytes of other listings, and nothing of builders that were killed."""
+    """Leave at most `room` bytes of other listings, and delete what killed builders left behind."""
     others = []
     for file in path.parent.iterdir():
-        if _OWN_FILE.fullmatch(file.name) and file != path:
+        if (LISTING_CACHE.is_file(file.name) or LISTING_CACHE.is_draft(file.name)) and file != path:
             with contextlib.suppress(OSError):
                 status = file.lstat()
-                if file.suffix == ".listing":
+                if file.suffix == path.suffix:
                     others.append((status.st_mtime_ns, status.st_size, file))
-                elif status.st_mtime < time.time() - _ABANDONED_AFTER_SECONDS:
+                elif status.st_mtime < time.time() - ABANDONED_AFTER_SECONDS:
                     file.unlink()
     for count, (_, size, file) in enumerate(sorted(others, reverse=True), 1):
         room -= size
@@ -111,7 +99,7 @@ def _make_room(path: Path, room: int) -> None:
 
 
 def _encode(directories: Mapping[str, Directory]) -> list[bytes]:
-    """The file, in parts."""
+    """Return the contents of a listing's file, in parts."""
     rows = [[path, d.stamp, d.folders, d.links, len(d.images), len(d.others)] for path, d in directories.items()]
     parts = [json.dumps(rows, separators=(",", ":")).encode()]
     parts += (names for each in directories.values() for names in (each.images, each.others))
@@ -122,7 +110,7 @@ def _encode(directories: Mapping[str, Directory]) -> list[bytes]:
 
 
 def _decode(file: BinaryIO) -> dict[str, Directory]:
-    """Nothing, if the file is damaged or of another version."""
+    """Read a listing's file. One that is damaged or of another version gives no folders."""
     left, checksum = os.fstat(file.fileno()).st_size - _HEADER.size, 0
 
     def take(length: int) -> bytes:

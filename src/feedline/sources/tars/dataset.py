@@ -23,7 +23,7 @@ from feedline.sources.tars.fields import Choice, Fields
 from feedline.sources.tars.format import NO_VALUE, PAGE_SAMPLES, kind_of, values_in
 from feedline.sources.tars.index import Index, OwnIndex
 from feedline.sources.tars.published import PublishedIndex
-from feedline.sources.tars.samples import Samples, Span, value_of
+from feedline.sources.tars.samples import Samples, Span
 from feedline.storage import ByteRanges, Storage, StoredObject
 from feedline.util.threads import cached_property
 
@@ -72,7 +72,7 @@ class Tars(Source):
 
     @cached_property
     def targets(self) -> Indices:
-        """Each sample's first whole-number field, else its `.cls`. Made on first use, from the index alone."""
+        """Each sample's first whole-number field, or else its `.cls`. It is made on first use, from the index alone."""
         label = next((choice for choice in self._fields.choices if choice.is_number), None)
         if label is None and "cls" not in self._first.extensions:
             raise AttributeError("These shards have no targets, since their samples have no .cls member.")
@@ -96,14 +96,8 @@ class Tars(Source):
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"There is no sample {index} among {len(self):,}.")
         fields = self._fields
-        place = self._samples.place(operator.index(index) % len(self), fields.choices)
-        values = []
-        for field, parts in enumerate(zip(fields.choices, place.members, self._samples.read(place), strict=True)):
-            if field == fields.image:
-                with blaming(parts[2]):
-                    values.append(open_rgb(parts[2]))
-            else:
-                values.append(value_of(*parts))
+        span = self._samples.span(operator.index(index) % len(self), fields.choices)
+        values = self._samples.values(span, fields, _open_image)
         if self.transform is not None:
             values[fields.transformed] = self.transform(values[fields.transformed])
         return fields.pack(values)
@@ -113,13 +107,18 @@ class Tars(Source):
         return f"{type(self).__name__}({len(self):,} samples in {len(shards):,} shard(s) from {shards[0].url!r})"
 
     def _label(self, sample: int, choice: Choice) -> int:
-        return self._samples.number(self._samples.place(sample, [choice]), 0, choice)
+        return self._samples.number(self._samples.span(sample, [choice]), 0, choice)
 
     def _reader(self, dtype: torch.dtype | None) -> Reader:
         return TarReader(self) if self._fields.image is None else TarImageReader(self, dtype)
 
     def _sample_bytes(self) -> int:
         return sum(summary.end for summary in self._samples.index.summaries) // len(self)
+
+
+def _open_image(file: InMemory) -> Any:
+    with blaming(file):
+        return open_rgb(file)
 
 
 def index_of(tars: Tars) -> Index:
@@ -134,10 +133,9 @@ def has_image(tars: Tars) -> bool:
 class TarReader(Reader):
     """Reads through the dataset's `__getitem__`, and says where the samples lie."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Tars) -> None:
         super().__init__(dataset)
-        self._samples: Samples = dataset._samples
-        self._fields: Fields = dataset._fields
+        self._samples, self._fields = dataset._samples, dataset._fields
 
     def range_finder(self) -> RangeFinder | None:
         return self._ranges if self._samples.is_remote else None
@@ -148,10 +146,10 @@ class TarReader(Reader):
         numbers: dict[StoredObject, int] = {}
         found = []
         for row, index in enumerate(indices.tolist()):
-            with contextlib.suppress(SampleError):  # raised when its turn comes
-                place = samples.place(index, self._fields.choices)
-                wanted = [(samples.shards[place.shard], place.start, place.stop)]
-                if image is not None and (points := samples.points_file(place.shard, member := place.members[image])):
+            with contextlib.suppress(SampleError):  # The error is raised again when the sample is read.
+                span = samples.span(index, self._fields.choices)
+                wanted = [(samples.shards[span.shard], span.start, span.stop)]
+                if image is not None and (points := samples.points_file(span.shard, member := span.members[image])):
                     wanted.append((points, member.value, member.value + member.point_bytes))
                 for source, start, stop in wanted:
                     if source.is_remote:
@@ -172,9 +170,12 @@ class TarReader(Reader):
 
 
 class TarImageReader(EncodedImageReader, TarReader):
-    """An image followed by whole numbers goes straight into the batch. Beside anything else, it is rendered alone."""
+    """Writes an image and any whole numbers after it straight into the batch.
 
-    def __init__(self, dataset: Any, dtype: torch.dtype | None) -> None:
+    If the sample has other fields, only its image is rendered natively.
+    """
+
+    def __init__(self, dataset: Tars, dtype: torch.dtype | None) -> None:
         super().__init__(dataset, 3, dtype)
         fields = self._fields
         assert fields.image is not None
@@ -187,30 +188,28 @@ class TarImageReader(EncodedImageReader, TarReader):
             self.layout = Layout(columns, fields.bare) if self._is_flat else None
 
     def sample(self, index: int, key: int) -> Any:
-        place = self._samples.place(index, self._fields.choices)
-        values = []
-        for field, parts in enumerate(zip(self._fields.choices, place.members, self._samples.read(place), strict=True)):
-            if field == self._image_field:
-                image = self._image(index, key, self._samples.with_points(place, field, parts[2]))
-                values.append(self._finish(image, 0)[0])
-            else:
-                values.append(value_of(*parts))
-        return self._fields.pack(values)
+        span = self._samples.span(index, self._fields.choices)
+
+        def read_image(file: InMemory) -> Any:
+            image = self._image(index, key, self._samples.with_points(span, self._image_field, file))
+            return self._run_python_steps(image, 0)[0]
+
+        return self._fields.pack(self._samples.values(span, self._fields, read_image))
 
     def _fill(self, run: Run) -> None:
         samples, current, choices, indices = self._samples, run.current, self._fields.choices, run.indices.tolist()
-        places: dict[int, Span] = {}
+        spans: dict[int, Span] = {}
         for index in indices:
             current.name = functools.partial(self.name, index)
-            places[index] = samples.place(index, choices)
+            spans[index] = samples.span(index, choices)
         for field in range(1, len(choices)):
-            run.columns[field][run.rows] = [samples.number(places[index], field, choices[field]) for index in indices]
+            run.columns[field][run.rows] = [samples.number(spans[index], field, choices[field]) for index in indices]
 
         def read(wanted: Indices) -> tuple[Files, Indices]:
             files = []
             for index in wanted.tolist():
                 current.name = functools.partial(self.name, index)
-                files.append(self._image_at(places[index]))
+                files.append(self._image_at(spans[index]))
             return files, np.arange(len(files), dtype=np.int64)
 
         self._fill_images(run, read)
@@ -224,11 +223,11 @@ class TarImageReader(EncodedImageReader, TarReader):
             lines.append("Not native: collating, since the fields are not a tuple of an image and then whole numbers.")
         return lines
 
-    def _image_at(self, place: Span) -> InMemory:
-        return self._samples.with_points(place, self._image_field, self._samples.read(place)[self._image_field])
+    def _image_at(self, span: Span) -> InMemory:
+        return self._samples.with_points(span, self._image_field, self._samples.read(span)[self._image_field])
 
     def file(self, index: int) -> InMemory:
-        return self._image_at(self._samples.place(index, self._fields.choices))
+        return self._image_at(self._samples.span(index, self._fields.choices))
 
     def file_name(self, index: int) -> object:
         return f"sample {self._samples.describe(index)}"

@@ -1,4 +1,4 @@
-"""Which members make up a sample, and what their bytes are decoded to. Nothing is ever unpickled."""
+"""Chooses the members that make up a sample, and decodes their bytes. Nothing is ever unpickled."""
 
 import gzip
 import io
@@ -23,7 +23,7 @@ class Choice(NamedTuple):
     """One field: the first of these extensions that a sample has."""
 
     extensions: tuple[str, ...]
-    codes: tuple[int, ...]  # empty for KEY and URL
+    codes: tuple[int, ...]  # KEY and URL have no codes, since they are not members.
 
     @staticmethod
     def of(*extensions: str) -> "Choice":
@@ -65,7 +65,7 @@ class Fields:
     def usual_for(shard: Summary) -> "Fields":
         if "cls" in shard.extensions and any(extension in _IMAGES for extension in shard.extensions):
             return Fields([Choice.of(*_IMAGES), Choice.of("cls")])
-        # So that the photo is the main image, and not a `depth.png` or a mask that comes before it.
+        # JPEGs go first, so that the photo is the main image, and not a `depth.png` or a mask that comes before it.
         extensions = sorted(shard.first_extensions, key=lambda extension: kind_of(extension) not in ("jpg", "jpeg"))
         names = [KEY, *sorted(extensions, key=lambda extension: extension not in _IMAGES)]
         return Fields([Choice.of(name) for name in names], names)
@@ -77,7 +77,7 @@ class Fields:
 
 
 def decode(extension: str, file: InMemory) -> Any:
-    """Any member but the sample's main image."""
+    """Decode any member but the sample's main image."""
     data, kind = bytes(file.data), kind_of(extension)
     if kind == "gz":
         return decode(extension[:-2].rstrip("."), InMemory(file.name, _unzipped(data)))
@@ -105,7 +105,7 @@ def _unzipped(data: bytes) -> bytes:
 
 
 def _array(data: bytes) -> Any:
-    """NumPy would set aside all the memory that the header asks for, before it sees that the data is not there."""
+    """Load a .npy file. NumPy alone would allocate all that the header asks for before it missed the data."""
     file, npy = io.BytesIO(data), np.lib.format
     shape, _, dtype = (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)
     if not dtype.hasobject and (wanted := math.prod(shape) * dtype.itemsize) > len(data):

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 BLOCK = 512
 PAGE_SAMPLES = 64
-CHECKED_BYTES = 1024  # of a member's data, which are covered by `Member.checksum` along with its headers
+CHECKED_BYTES = 1024  # `Member.checksum` covers a member's headers and this many bytes of its data.
 NO_VALUE = -(2**63)
+WHOLE_NUMBERS = ("cls", "cls2", "index", "inx", "id")  # WebDataset decodes these extensions as integers.
 
-_LARGEST_MANIFEST = 1 << 30  # unpacked: some three million shards
+_LARGEST_MANIFEST = 1 << 30  # A manifest that unpacks to this size lists some three million shards.
 _MAGIC = b"FLTARS01"
 _MEMBER = struct.Struct("<QQqIIIII?")
 _BOUNDS = struct.Struct(f"<{PAGE_SAMPLES + 1}I")
@@ -28,17 +29,17 @@ _CODE_AND_VALUE = np.dtype(
     {"names": ["value", "code"], "formats": ["<i8", "<u4"], "offsets": [16, 28], "itemsize": _MEMBER.size}
 )
 
-WHOLE_NUMBERS = ("cls", "cls2", "index", "inx", "id")
-
 
 class Member(NamedTuple):
-    start: int  # of its first header
+    """What the index holds about one file in a shard."""
+
+    start: int  # Its first header lies at this offset.
     size: int
-    value: int  # the whole number that it holds; else where its seek points are; else NO_VALUE
+    value: int  # This is the whole number that it holds, or else the offset of its seek points, or else NO_VALUE.
     header_bytes: int
-    code: int  # of its extension
+    code: int  # This is `code_of` its extension.
     checksum: int
-    rest_sum: int  # of the data after CHECKED_BYTES
+    rest_sum: int  # This is the folded sum of the data after CHECKED_BYTES.
     point_bytes: int
     is_sparse: bool
 
@@ -49,30 +50,30 @@ class Member(NamedTuple):
 class Summary(NamedTuple):
     """What a manifest says of one shard."""
 
-    name: str  # its path or URL when it was scanned
+    name: str  # This was its path or URL when it was scanned.
     size: int
     samples: int
-    end: int  # where the end marker is
-    scanned: str  # the place and version that were read
-    contents: str  # a digest of the members' names and data
-    table: str  # a digest of the pages, which names their file
+    end: int  # The end marker lies at this offset.
+    scanned: str  # This key identifies the place and the version that were read.
+    contents: str  # This is a digest of the members' names and data.
+    table: str  # This is a digest of the pages, and it names their file.
     page_bytes: int
     has_points: bool
     links: int
-    first_extensions: list[str]  # of the first sample
-    extensions: list[str]  # of any, up to a limit
+    first_extensions: list[str]  # The first sample has these extensions.
+    extensions: list[str]  # These occur anywhere in the shard. Only the first few are listed.
 
 
 class Unreadable(Exception):
-    """Says what is wrong with a manifest."""
+    """A manifest cannot be read. The message says why."""
 
 
 class TooNew(Unreadable):
-    """It is sound, for all that this release can tell."""
+    """A manifest may be sound, but a later release wrote it."""
 
 
 def word_sum(data: bytes | memoryview) -> int:
-    """Adds up across pieces. Many times quicker than a CRC, and outside the GIL."""
+    """Add up 64-bit words. Unlike a CRC, this can be summed over pieces, and it is quick and releases the GIL."""
     return int(np.add.reduce(np.frombuffer(data, "<u8"))) if len(data) else 0
 
 
@@ -81,7 +82,10 @@ def folded(total: int) -> int:
 
 
 def pack_pages(members: bytes | bytearray, bounds: Sequence[int]) -> tuple[bytes, int, str]:
-    """The file, the size of a page and the digest. Sample i has the packed members `bounds[i]` to `bounds[i + 1]`."""
+    """Return the file of pages, the size of one page, and their digest.
+
+    Sample i has the packed members from `bounds[i]` to `bounds[i + 1]`.
+    """
     bodies = []
     for first in range(0, len(bounds) - 1, PAGE_SAMPLES):
         own = list(bounds[first : first + PAGE_SAMPLES + 1])
@@ -109,7 +113,7 @@ def members_in(page: bytes, sample: int) -> list[Member]:
 
 
 def values_in(page: bytes, code: int) -> NDArray[np.int64]:
-    """Of the page's members with this extension."""
+    """Return the `value` of each of the page's members that has this extension."""
     members = np.frombuffer(page, _CODE_AND_VALUE, _BOUNDS.unpack_from(page, 4)[-1], _MEMBERS_START)
     values: NDArray[np.int64] = members["value"][members["code"] == code]
     return values
@@ -131,7 +135,7 @@ def unpack_manifest(data: bytes) -> list[Summary]:
 
 
 def _checked(summary: Summary) -> Summary:
-    """A checksum says nothing of a file that another program wrote."""
+    """Check a summary's values, since a checksum says nothing about a file that another program wrote."""
     if not (
         tuple(map(type, summary)) == _SUMMARY_TYPES
         and all(type(each) is str for each in summary.first_extensions + summary.extensions)
@@ -152,15 +156,15 @@ def _unpacked(data: bytes) -> bytes:
 
 
 def _page_checksum(body: bytes | memoryview, table: str, number: int) -> bytes:
-    """Seeded, so that a sound page of another shard, or from another place in the file, fails too."""
+    """Compute a seeded CRC, so that a sound page of another shard, or from elsewhere in the file, fails too."""
     return zlib.crc32(body, (int(table[:8], 16) + number) & 0xFFFFFFFF).to_bytes(4, "little")
 
 
 def kind_of(extension: str) -> str:
-    """What decides the decoding: `png` for `mask.png`."""
+    """Return the part of an extension that decides the decoding, such as `png` for `mask.png`."""
     return extension.rpartition(".")[2]
 
 
 def code_of(extension: str) -> int:
-    """Stands for the extension in an index."""
+    """Return the number that stands for an extension in an index."""
     return zlib.crc32(extension.encode(errors="surrogateescape"))

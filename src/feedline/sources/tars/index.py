@@ -1,4 +1,4 @@
-"""The index that says where each sample lies, and the kind of it that is built in the cache on first use."""
+"""The index that says where each sample lies, and `OwnIndex`, which builds one in the cache on first use."""
 
 import contextlib
 import dataclasses
@@ -20,18 +20,21 @@ from feedline.util.cache import SHARD_CACHE, lock_for
 from feedline.util.files import building, remove
 from feedline.util.threads import as_finished
 
-Page = tuple[int, int]  # a shard, and a page's number within it
+Page = tuple[int, int]  # A page is known by its shard and its number within that shard.
 
 _KEPT_BYTES = 32 << 20
 
 Finished = Iterator[tuple[int, Summary]]
-Track = Callable[[Finished], Finished]  # passes the shards on as they are finished, and may show them
+Track = Callable[[Finished], Finished]  # It passes the shards on as they are finished, and may show progress.
 
 _LONG_SCAN_BYTES = 10**10
 
 
 class Index:
-    """Of `shards`, in their order. It takes no lock within a process, so it is safe on any thread and after a fork."""
+    """Reads pages of offsets from local files as they are needed, and keeps a fixed amount of them in memory.
+
+    It takes no lock within a process, so it is safe on any thread and after a fork.
+    """
 
     summaries: list[Summary]
     has_remote_points = False
@@ -59,29 +62,29 @@ class Index:
             yield from ((shard, number) for number in range(-(-summary.samples // PAGE_SAMPLES)))
 
     def prepare(self, pages: Iterable[Page]) -> None:
-        """Do now, side by side, what the first use of each of these would wait for."""
+        """Fetch now, side by side, whatever the first use of each of these pages would wait for."""
 
     def points(self, shard: int) -> StoredObject | None:
-        """The file of the shard's seek points, if it has one."""
+        """Return the file of the shard's seek points, if it has one."""
         return None
 
     def outdated(self, shard: int) -> str:
-        """The shard was found to differ from its index. Returns the remedy."""
+        """Take note that a shard differs from its index, and return the remedy to tell the user."""
         raise NotImplementedError
 
     def describe(self) -> str:
         raise NotImplementedError
 
     def _locate(self, shard: int, number: int) -> tuple[str, int]:
-        """The local file that holds a page, and the page's number within it."""
+        """Return the local file that holds a page, and the page's number within that file."""
         raise NotImplementedError
 
     def _lock_path(self, shard: int, number: int) -> str | None:
-        """None if there is no way to restore the page."""
+        """Return the lock to hold while restoring a page, or None if the page cannot be restored."""
         return lock_for(self._locate(shard, number)[0])
 
     def _restore(self, shard: int, number: int) -> None:
-        """Write the file of a page that is missing or damaged; or raise."""
+        """Write the file of a page that is missing or damaged."""
         raise NotImplementedError
 
     def _read_page(self, shard: int, number: int) -> bytes | None:
@@ -91,7 +94,7 @@ class Index:
                 page = os.pread(file.fileno(), summary.page_bytes, within * summary.page_bytes)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except OSError as error:  # as itself, it would pass for the sample's fault
+        except OSError as error:  # A plain OSError would be taken for the sample's fault.
             raise StorageError(f"Cannot read {path}: {error.strerror}; check the path and its mode.") from error
         return page if is_sound(page, summary.table, number) else None
 
@@ -100,7 +103,7 @@ class Index:
         if lock := self._lock_path(shard, number):
             # Read-ahead may be waiting for this lock, so nothing under it may wait for read-ahead.
             with building(lock), using_prefetched(None):
-                page = self._read_page(shard, number)  # another process may have seen to it
+                page = self._read_page(shard, number)  # Another process may have restored it meanwhile.
                 if page is None:
                     self._restore(shard, number)
                     page = self._read_page(shard, number)
@@ -110,7 +113,7 @@ class Index:
 
 
 def writable(folder: str) -> str:
-    """`folder`, or else one that goes with this process."""
+    """Return `folder` if it can be written to, or else a temporary folder that ends with this process."""
     try:
         os.makedirs(folder, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -129,7 +132,7 @@ def _scratch() -> "tempfile.TemporaryDirectory[str]":
 
 
 def seek_namespace(shards: Sequence[StoredObject]) -> str:
-    """Named after their common folder, so that other choices of its shards find the same seek points."""
+    """Name the shards' seek points after their common folder, so that other choices of shards there share them."""
     shared = os.path.commonprefix([shard.url for shard in shards])  # noqa: RUF071
     return f"tars:{shared.rpartition('/')[0]}"
 
@@ -154,7 +157,7 @@ class OwnIndex(Index):
         if known is None:
             found = dict(track(self._summarise(points_of, again)))
             known = [found[shard] for shard in range(len(shards))]
-            with contextlib.suppress(StorageError):  # it only makes the next start quicker
+            with contextlib.suppress(StorageError):  # The manifest only makes the next start quicker.
                 storage.put(self._manifest_path(), pack_manifest(known))
         self.summaries = known
 
@@ -180,7 +183,7 @@ class OwnIndex(Index):
                 f"Reading {len(left):,} shard(s), {size / 1e9:,.0f} GB, to index them in {self.folder}. To spare other "
                 "machines this, run `feedline index SHARDS --publish PLACE` once, and pass index=PLACE."
             )
-        # First the shards that no other rank is at, so that ranks share out the work; then wait for the others.
+        # Ranks share the work: each first scans the shards that no other has locked, and then waits for the rest.
         for wait in False, True:
             turn, left = left, []
             for shard, summary in as_finished(partial(self._summary, points_of, again, wait), turn):
@@ -212,7 +215,7 @@ class OwnIndex(Index):
         self._scan(shard)
 
     def _load(self, path: str, shards: Sequence[StoredObject]) -> list[Summary] | None:
-        """None unless they are there, sound, and of just these versions."""
+        """Return a file's summaries if it exists, is sound, and describes exactly these versions of the shards."""
         with contextlib.suppress(StorageError, Unreadable):
             summaries = unpack_manifest(self.storage.get(path) or b"")
             if [each.scanned for each in summaries] == [each.key for each in shards]:

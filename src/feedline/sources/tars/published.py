@@ -20,14 +20,14 @@ _PAGES_A_COPY = 32
 
 
 class PublishedIndex(Index):
-    """The pages of a remote one are copied to the cache directory, a few at a time, as they are needed."""
+    """Reads a published index. The pages of a remote one are copied to the cache, a few at a time, when needed."""
 
     def __init__(self, storage: Storage, shards: Sequence[StoredObject], place: Any) -> None:
         super().__init__(storage, shards)
         self._place = _checked(place)
         self._remedy = f"publish the index with: feedline index SHARDS --publish {shown(self._place)}"
-        listed = _Manifest(self._manifest())
-        self.summaries = [self._summary_of(shard, listed) for shard in shards]
+        manifest = _Manifest(self._read_manifest())
+        self.summaries = [self._summary_of(shard, manifest) for shard in shards]
         self._copies = writable(SHARD_CACHE.path()) if is_url(self._place) else None
         self._points: dict[int, StoredObject | None] = {}
         self.has_remote_points = is_url(self._place) and any(summary.has_points for summary in self.summaries)
@@ -48,7 +48,7 @@ class PublishedIndex(Index):
         summary = self.summaries[shard]
         if shard not in self._points:
             found = None
-            with contextlib.suppress(StorageError):  # without them, decoding is only slower
+            with contextlib.suppress(StorageError):  # Without seek points, decoding is only slower.
                 found = (
                     self.storage.find(_within(self._place, f"{summary.table}.points")) if summary.has_points else None
                 )
@@ -62,7 +62,7 @@ class PublishedIndex(Index):
         points = "with" if any(summary.has_points for summary in self.summaries) else "without"
         return f"published at {shown(self._place)}, {points} seek points"
 
-    def _manifest(self) -> list[Summary]:
+    def _read_manifest(self) -> list[Summary]:
         manifest = self.storage.get(_within(self._place, _MANIFEST))
         if manifest is None:
             raise ConfigError(f"There is no index at {shown(self._place)}; {self._remedy}")
@@ -72,8 +72,8 @@ class PublishedIndex(Index):
             remedy = "upgrade Feedline." if isinstance(problem, TooNew) else self._remedy
             raise ConfigError(f"The index at {shown(self._place)} {problem}; {remedy}") from None
 
-    def _summary_of(self, shard: StoredObject, listed: "_Manifest") -> Summary:
-        summary = listed.find(shard)
+    def _summary_of(self, shard: StoredObject, manifest: "_Manifest") -> Summary:
+        summary = manifest.find(shard)
         if summary is None:
             raise ConfigError(f"The index at {shown(self._place)} does not list {shard.url}; {self._remedy}")
         if summary.size != shard.size:
@@ -105,13 +105,13 @@ class PublishedIndex(Index):
 
 
 class _Manifest:
-    """A manifest's shards. One that was moved or copied is known by the end of its path."""
+    """Finds a shard's summary. A shard that was moved or copied is known by the end of its path."""
 
     def __init__(self, summaries: list[Summary]) -> None:
         self._by_name = {summary.name: summary for summary in summaries}
 
     def find(self, shard: StoredObject) -> Summary | None:
-        """Of those that share the longest ending with it, the last to be published with its size, else any."""
+        """Among the summaries that share the longest ending with the shard, prefer the latest one of its size."""
         if shard.url in self._by_name:
             return self._by_name[shard.url]
         for ending in _endings(shard.url):
@@ -137,13 +137,14 @@ def _endings(path: str) -> Iterator[str]:
 def publish(
     storage: Storage, shards: Sequence[StoredObject], place: str, points_of: PointsOf | None, track: Track, again: bool
 ) -> list[Summary]:
-    """Files are named by their contents and the manifest goes last, so jobs may read the old index meanwhile.
+    """Write the shards' index to `place`, and return their summaries.
 
-    Unless `again`, a shard that was published there and has not changed since is not read. Other shards that
-    were published there stay listed.
+    Files are named by their contents and the manifest goes last, so jobs may read the old index meanwhile. Unless
+    `again` is set, a shard that was published there and has not changed since is not read. Other shards that were
+    published there stay listed.
     """
     place = _checked(place)
-    _published(storage, place)  # fails now, if it is going to
+    _summaries_at(storage, place)  # If the place cannot be used, this fails before the long scan.
     versions = {shard.url: shard.key for shard in shards}
     if twin := next((shard for shard in shards if versions[shard.url] != shard.key), None):
         raise ConfigError(f"Two shards are called {twin.url}, so an index cannot tell them apart; give each a path.")
@@ -151,7 +152,7 @@ def publish(
     def summarise(number: int, stop: threading.Event) -> Summary:
         shard = shards[number]
         note = _within(place, f"{shard.key}-{'points' if points_of else 'plain'}.shard")
-        summary = None if again or not shard.version else _noted(storage, place, note)
+        summary = None if again or not shard.version else _already_published(storage, place, note)
         if summary is None:
             summary, pages, points = scan(storage, shard, points_of, stop)
             storage.put(_within(place, f"{summary.table}.pages"), pages)
@@ -162,12 +163,12 @@ def publish(
 
     found = dict(track(as_finished(summarise, range(len(shards)))))
     summaries = [found[number] for number in range(len(shards))]
-    others = [summary for summary in _published(storage, place) if summary.name not in versions]
+    others = [summary for summary in _summaries_at(storage, place) if summary.name not in versions]
     storage.put(_within(place, _MANIFEST), pack_manifest(others + summaries))
     return summaries
 
 
-def _published(storage: Storage, place: str) -> list[Summary]:
+def _summaries_at(storage: Storage, place: str) -> list[Summary]:
     try:
         return unpack_manifest(storage.get(_within(place, _MANIFEST)) or b"")
     except TooNew as problem:
@@ -176,8 +177,8 @@ def _published(storage: Storage, place: str) -> list[Summary]:
         return []
 
 
-def _noted(storage: Storage, place: str, note: str) -> Summary | None:
-    """What an earlier run, even one that did not finish, has published of a shard."""
+def _already_published(storage: Storage, place: str, note: str) -> Summary | None:
+    """Return what an earlier run, even one that did not finish, has published of a shard."""
     with contextlib.suppress(Unreadable):
         for summary in unpack_manifest(storage.get(note) or b""):
             endings = ("pages", "points") if summary.has_points else ("pages",)

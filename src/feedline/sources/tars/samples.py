@@ -6,14 +6,14 @@ import io
 import itertools
 import tarfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from feedline.errors import SampleError
 from feedline.image.decoding import MOST_FILE_BYTES, InMemory
 from feedline.image.rendering import blaming
 from feedline.sources.protocol import digest
-from feedline.sources.tars.fields import URL, Choice, decode
+from feedline.sources.tars.fields import URL, Choice, Fields, decode
 from feedline.sources.tars.format import (
     BLOCK,
     CHECKED_BYTES,
@@ -31,33 +31,35 @@ from feedline.util.threads import cached_property
 
 
 class Span(NamedTuple):
-    """Where the chosen members of one sample lie."""
+    """The bytes of a shard that hold the chosen members of one sample."""
 
     shard: int
-    members: list[Member]  # one for each choice
+    members: list[Member]  # There is one member for each choice.
     start: int
     stop: int
-    is_last: bool  # of its shard; the span then ends with the end marker, which appending would have overwritten
+    is_last: bool  # The span of a shard's last sample includes the end marker, which appending would have overwritten.
 
 
 class MemberName(NamedTuple):
-    """Names a member. Its headers are parsed only if someone asks."""
+    """Prints as a member's name. The headers are parsed only if someone asks for it."""
 
     shard: StoredObject
     headers: bytes | memoryview
 
     @property
-    def name(self) -> str:
+    def text(self) -> str:
         with contextlib.suppress(Malformed, IndexError):
             if header := read_header(io.BytesIO(self.headers).read):
                 return header.name
         return "?"
 
     def __str__(self) -> str:
-        return f"{self.name} in {self.shard.url}"
+        return f"{self.text} in {self.shard.url}"
 
 
 class Samples:
+    """The samples of all shards, numbered in order."""
+
     def __init__(self, index: Index) -> None:
         self.index, self.shards = index, index.shards
         self._starts = [0, *itertools.accumulate(summary.samples for summary in index.summaries)]
@@ -73,7 +75,7 @@ class Samples:
         return "tars:" + digest("".join(summary.contents for summary in self.index.summaries))
 
     def locate(self, sample: int) -> tuple[int, int]:
-        """The shard, and the sample's number within it."""
+        """Return a sample's shard, and its number within that shard."""
         shard = bisect.bisect_right(self._starts, sample) - 1
         return shard, sample - self._starts[shard]
 
@@ -81,11 +83,11 @@ class Samples:
         self.index.prepare((shard, number // PAGE_SAMPLES) for shard, number in map(self.locate, samples))
 
     def describe(self, sample: int) -> str:
-        """Without reading anything: the storage may be what has stalled."""
+        """Say where a sample is without reading anything, since the storage may be what has stalled."""
         shard, number = self.locate(sample)
         return f"number {number} in {self.shards[shard].url}"
 
-    def place(self, sample: int, choices: Sequence[Choice]) -> Span:
+    def span(self, sample: int, choices: Sequence[Choice]) -> Span:
         shard, number = self.locate(sample)
         present = members_in(self.index.page(shard, number // PAGE_SAMPLES), number % PAGE_SAMPLES)
         if not present:
@@ -110,42 +112,51 @@ class Samples:
                     f"Sample {self.describe(sample)} has a member of {member.size:,} bytes, and the limit is "
                     f"{MOST_FILE_BYTES:,}; split it, or leave it out of fields=."
                 )
-        if len(members) != len(choices):  # any member that is read anyway has the key
+        if len(members) != len(choices):  # The key and the URL can be had from any member that is read anyway.
             stored, anyone = iter(members), (members or present)[0]
             members = [next(stored) if choice.codes else anyone for choice in choices]
         last, is_last = max(members), number == summary.samples - 1
         stop = summary.end + BLOCK if is_last else last.start + last.header_bytes + padded(last.size)
         return Span(shard, members, min(members).start, stop, is_last)
 
-    def read(self, place: Span) -> list[InMemory]:
-        shard = self.shards[place.shard]
-        span = memoryview(self.index.storage.read(shard, place.start, place.stop))
-        if place.is_last and span[-BLOCK:] != END:
-            raise self._changed(place.shard, "members were added at its end")
+    def read(self, span: Span) -> list[InMemory]:
+        shard = self.shards[span.shard]
+        stored = memoryview(self.index.storage.read(shard, span.start, span.stop))
+        if span.is_last and stored[-BLOCK:] != END:
+            raise self._changed(span.shard, "members were added at its end")
         files = []
-        for member in place.members:
-            start = member.start - place.start
+        for member in span.members:
+            start = member.start - span.start
             data = start + member.header_bytes
             stop = data + padded(member.size)
             split = min(stop, data + CHECKED_BYTES)
-            label = MemberName(shard, span[start:data])
-            if zlib.crc32(span[start:split]) != member.checksum or not (
-                self._is_original(place.shard) or folded(word_sum(span[split:stop])) == member.rest_sum
+            name = MemberName(shard, stored[start:data])
+            if zlib.crc32(stored[start:split]) != member.checksum or not (
+                self._is_original(span.shard) or folded(word_sum(stored[split:stop])) == member.rest_sum
             ):
-                raise self._changed(place.shard, f"the member at byte {member.start:,}, now {label.name!r}, differs")
-            contents = _expanded(label, span[start:stop]) if member.is_sparse else span[data : data + member.size]
-            files.append(InMemory(label, contents))
+                raise self._changed(span.shard, f"the member at byte {member.start:,}, now {name.text!r}, differs")
+            contents = _expanded(name, stored[start:stop]) if member.is_sparse else stored[data : data + member.size]
+            files.append(InMemory(name, contents))
         return files
 
-    def number(self, place: Span, field: int, choice: Choice) -> int:
-        """From the index, whose copy is checked against the shard whenever the sample is read."""
-        member = place.members[field]
-        return member.value if member.value != NO_VALUE else int(value_of(choice, member, self.read(place)[field]))
+    def values(self, span: Span, fields: Fields, read_image: Callable[[InMemory], Any]) -> list[Any]:
+        """Read and decode each field. The main image goes to `read_image`."""
+        parts = zip(fields.choices, span.members, self.read(span), strict=True)
+        return [
+            read_image(file) if field == fields.image else _value_of(choice, member, file)
+            for field, (choice, member, file) in enumerate(parts)
+        ]
 
-    def with_points(self, place: Span, field: int, image: InMemory) -> InMemory:
-        member = place.members[field]
-        if member.point_bytes and (file := self.points_file(place.shard, member)):
-            with contextlib.suppress(StorageError):  # without them, decoding is only slower
+    def number(self, span: Span, field: int, choice: Choice) -> int:
+        """Return a whole-number field from the index. Its copy is checked whenever the sample is read."""
+        member = span.members[field]
+        return member.value if member.value != NO_VALUE else int(_value_of(choice, member, self.read(span)[field]))
+
+    def with_points(self, span: Span, field: int, image: InMemory) -> InMemory:
+        """Attach the image's seek points, if the index has any."""
+        member = span.members[field]
+        if member.point_bytes and (file := self.points_file(span.shard, member)):
+            with contextlib.suppress(StorageError):  # Without seek points, decoding is only slower.
                 image.seek_entry = self.index.storage.read(file, member.value, member.value + member.point_bytes)
         return image
 
@@ -154,7 +165,7 @@ class Samples:
         return file if file and 0 <= member.value <= file.size - member.point_bytes else None
 
     def _is_original(self, shard: int) -> bool:
-        """Whether it is the very version that was scanned. Of a copy, all bytes are checked."""
+        """Tell whether the shard is the very version that was scanned. A copy has all of its bytes checked."""
         if shard not in self._originals:
             source = self.shards[shard]
             self._originals[shard] = bool(source.version) and source.key == self.index.summaries[shard].scanned
@@ -167,7 +178,7 @@ class Samples:
             beginning = self.index.storage.read(source, member.start, start + min(padded(member.size), CHECKED_BYTES))
             if zlib.crc32(beginning) != member.checksum:
                 return self._changed(shard, f"the member at byte {member.start:,} differs")
-            found.append(MemberName(source, beginning).name)
+            found.append(MemberName(source, beginning).text)
         hint = "--sort=name --dereference --hard-dereference" if self.index.summaries[shard].links else "--sort=name"
         return SampleError(
             f"The sample with {', '.join(found)} in {source.url} has no {choice} member; pass fields= to read other "
@@ -179,18 +190,18 @@ class Samples:
         return StorageError(f"{url} has changed since it was indexed: {how}; {self.index.outdated(shard)}")
 
 
-def value_of(choice: Choice, member: Member, file: InMemory) -> Any:
-    """Any field but the sample's main image."""
+def _value_of(choice: Choice, member: Member, file: InMemory) -> Any:
+    """Decode any field but the sample's main image."""
     assert isinstance(file.name, MemberName)
     if not choice.codes:
-        return file.name.shard.url if choice.extensions == (URL,) else (split_name(file.name.name) or "?")[0]
+        return file.name.shard.url if choice.extensions == (URL,) else (split_name(file.name.text) or "?")[0]
     with blaming(file):
         return decode(choice.extensions[choice.codes.index(member.code)], file)
 
 
-def _expanded(label: MemberName, stored: memoryview) -> bytes:
-    """A sparse member's contents, with the zeros that were left out."""
-    with blaming(label), tarfile.open(fileobj=io.BytesIO(stored), mode="r:") as archive:
+def _expanded(name: MemberName, stored: memoryview) -> bytes:
+    """Return a sparse member's contents, with the zeros that were left out."""
+    with blaming(name), tarfile.open(fileobj=io.BytesIO(stored), mode="r:") as archive:
         member = archive.next()
         file = archive.extractfile(member) if member and member.size <= MOST_FILE_BYTES else None
         if file is None:

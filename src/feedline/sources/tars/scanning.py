@@ -29,10 +29,12 @@ from feedline.sources.tars.format import (
 )
 from feedline.storage import Storage, StoredObject
 
-PointsOf = Callable[[bytes], bytes]  # given a JPEG; what it returns is kept as that member's seek points
+PointsOf = Callable[[bytes], bytes]  # It is given a JPEG, and returns the seek points to keep for that member.
+
+END = bytes(BLOCK)
+LARGEST_JPEG = 1 << 28
 
 _PIECE_BYTES = 1 << 22
-LARGEST_JPEG = 1 << 28
 _MOST_EXTENSIONS = 32
 _DECOMPRESSORS = {
     b"\x1f\x8b": "gzip",
@@ -41,24 +43,22 @@ _DECOMPRESSORS = {
     b"\x28\xb5\x2f\xfd": "zstd",
     b"\x04\x22\x4d\x18": "lz4",
 }
-
-END = bytes(BLOCK)
-
-_FILES = b"0\x007S"
 _METADATA = re.compile(r"__[^/]*__($|/)")
+# These are the type flags of a header.
+_FILES = b"0\x007S"
 _LINKS = b"12"
 _WITHOUT_DATA = b"123456"
 _LONGEST_EXTENSION = 1 << 24
 
 
 class Malformed(Exception):
-    """Says what is wrong; whoever catches it knows the shard."""
+    """A tar is damaged. The message says how, and whoever catches it names the shard."""
 
 
 class TarHeader(NamedTuple):
     name: str
-    size: int  # of the data that follows, without its padding
-    raw: bytes  # every block that describes the member
+    size: int  # This counts the data that follows, without its padding.
+    raw: bytes  # These are all the blocks that describe the member.
     is_file: bool
     is_link: bool
     is_sparse: bool
@@ -74,7 +74,7 @@ class BadShard(ConfigError):
     """The data is at fault, not the call."""
 
 
-class Stopped(Exception):
+class _Stopped(Exception):
     """Nobody waits for the scan any more."""
 
 
@@ -89,7 +89,7 @@ def scan(
             return scanner.run()
         except Malformed as problem:
             raise BadShard(
-                f"{shard.url} is not a sound tar: {problem} ({scanner.whereabouts()}); write or copy it again."
+                f"{shard.url} is not a sound tar: {problem} ({scanner.describe_offset()}); write or copy it again."
             ) from None
 
 
@@ -109,7 +109,7 @@ def _refuse_compressed(shard: StoredObject, start: bytes) -> None:
 class _Scanner:
     def __init__(self, file: BinaryIO, shard: StoredObject, points_of: PointsOf | None, stop: threading.Event) -> None:
         self._file, self._shard, self._points_of, self._stop = file, shard, points_of, stop
-        self._place = self._start = 0
+        self._offset = self._start = 0
         self._name: str | None = None
         self._is_inside = False
         self._points = bytearray()
@@ -135,7 +135,7 @@ class _Scanner:
                 extensions[parts[1]] = None
             members += self._member(header, parts[1]).pack()
             bounds[-1] += 1
-        end = self._place - BLOCK
+        end = self._offset - BLOCK
         self._refuse_later_members()
         pages, page_bytes, table = pack_pages(members, bounds)
         summary = Summary(
@@ -154,12 +154,12 @@ class _Scanner:
         )
         return Scanned(summary, pages, bytes(self._points))
 
-    def whereabouts(self) -> str:
+    def describe_offset(self) -> str:
         member = "before any member" if self._name is None else f"{'in' if self._is_inside else 'after'} member"
         return f"at byte {self._start:,}, {member}" + ("" if self._name is None else f" {self._name!r}")
 
     def _next_header(self) -> TarHeader | None:
-        self._start, self._is_inside = self._place, False
+        self._start, self._is_inside = self._offset, False
         if header := read_header(self._read):
             self._name, self._is_inside = header.name, True
         return header
@@ -192,23 +192,23 @@ class _Scanner:
         return folded(sum(map(word_sum, pieces)))
 
     def _refuse_later_members(self) -> None:
-        """Zeros in mid-file look like the end, and every sample after them would be lost without a word."""
-        while self._shard.size - self._place >= BLOCK:
+        """Look past the end marker. Zeros in mid-file look like one, and would silently hide all later samples."""
+        while self._shard.size - self._offset >= BLOCK:
             if (block := self._read(BLOCK)) != END and is_header(block):
                 raise Malformed("more members follow an end marker, as after `cat` or damage; join tars with `tar -A`")
 
     def _read(self, count: int) -> bytes:
         if self._stop.is_set():
-            raise Stopped
+            raise _Stopped
         self._check_room(count)
         data = self._file.read(count)
         if len(data) != count:
             raise Malformed("it shrank while it was read")
-        self._place += count
+        self._offset += count
         return data
 
     def _check_room(self, count: int) -> None:
-        if count > self._shard.size - self._place:
+        if count > self._shard.size - self._offset:
             raise Malformed(f"it is cut short, at {self._shard.size:,} bytes")
 
 
@@ -221,7 +221,7 @@ def _whole_number(text: bytes) -> int:
 
 
 def split_name(name: str) -> tuple[str, str] | None:
-    """The key, up to the first dot of the base name, and the extension. None if the member is in no sample."""
+    """Split a name at the first dot of its base into key and extension, or return None if it is in no sample."""
     folder, slash, base = name.rpartition("/")
     stem, dot, extension = base.partition(".")
     if not stem or not dot or _METADATA.match(name):
@@ -234,7 +234,7 @@ def padded(size: int) -> int:
 
 
 def read_header(read: Callable[[int], bytes]) -> TarHeader | None:
-    """The next member's, or None at the end marker. `read(count)` gives just that many bytes, or raises."""
+    """Read the next member's header, or return None at the end marker. `read` returns all it is asked, or raises."""
     raw = bytearray()
     overrides: dict[bytes, bytes] = {}
     while True:
@@ -288,7 +288,7 @@ def is_header(block: bytes) -> bool:
 
 
 def _byte_sum(data: bytes) -> int:
-    """Of up to 256 bytes, for which the low half of Adler-32 does not wrap. Ten times quicker than `sum`."""
+    """Add up at most 256 bytes, ten times faster than `sum`. The low half of Adler-32 does not wrap for so few."""
     return zlib.adler32(data, 0) & 0xFFFF
 
 
@@ -302,7 +302,7 @@ def _number(field: bytes) -> int:
 
 
 def _records(data: bytes) -> dict[bytes, bytes]:
-    """PAX's `<length> <key>=<value>` lines."""
+    """Parse PAX's `<length> <key>=<value>` lines."""
     records, start = {}, 0
     while start < len(data) and data[start]:
         length = data[start : start + 9].partition(b" ")[0]
