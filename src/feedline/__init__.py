@@ -12,6 +12,7 @@ from feedline.errors import (
     StreamError,
     WorkerError,
 )
+from feedline.util import old_names as _old_names
 
 if TYPE_CHECKING:
     from feedline.config import from_config
@@ -79,6 +80,8 @@ _HOMES = {
     "broadcast_batches": "runtime.broadcast",
     "from_config": "config",
 }
+
+_old_names.install()
 
 
 def __getattr__(name: str) -> Any:

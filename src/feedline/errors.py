@@ -1,4 +1,4 @@
-"""What Feedline raises and warns with."""
+"""What Feedline raises and warns with, and the checks of arguments that every package needs."""
 
 import operator
 import os
@@ -45,10 +45,15 @@ def warn(message: str) -> None:
 
 
 def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
-    """`value` as an int, or an error that names the argument."""
+    """Return `value` as an int, or raise an error that names the argument."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise ConfigError(f"{name}={value!r} is a {type(value).__name__}; pass a whole number.")
     number = operator.index(value)
     if minimum is not None and number < minimum:
         raise ConfigError(f"{name}={number} is too small; use {minimum} or more.")
     return number
+
+
+def check_callable(name: str, value: Any) -> None:
+    if value is not None and not callable(value):
+        raise ConfigError(f"{name}={value!r} is not callable; pass a function or None.")

@@ -10,7 +10,7 @@ from support.common import augment, picture, write_folder
 from torchvision import transforms as T
 
 import feedline
-from feedline.loading import iteration
+from feedline.loading import iterator
 from feedline.util import timing
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*which is slower")
@@ -109,7 +109,7 @@ def test_the_wait_includes_what_an_epoch_waits_for_at_its_start(monkeypatch):
         now[0] += 7
         return begin(loader)
 
-    monkeypatch.setattr(iteration, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(iterator, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(feedline.Loader, "_begin", begin_late)
     loader = feedline.Loader(range(4), 2, num_workers=0)
     for _ in loader:

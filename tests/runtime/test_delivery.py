@@ -7,7 +7,7 @@ from support.common import augment, eventually, rows
 from torchvision import transforms as T
 
 import feedline
-from feedline.runtime import assembly
+from feedline.runtime import batching
 from feedline.runtime.buffers import Buffers
 
 BIG = (1 << 18,), torch.float32
@@ -89,13 +89,13 @@ def test_a_long_run_uses_only_a_few_buffers(folder):
 @pytest.fixture
 def started(monkeypatch):
     """The (epoch, position) of every native batch that was begun."""
-    begun, begin = [], assembly.Assembly.__init__
+    begun, begin = [], batching.NativeBatch.__init__
 
     def noting(self, work, buffers, step):
         begun.append((step.epoch, step.begin))
         begin(self, work, buffers, step)
 
-    monkeypatch.setattr(assembly.Assembly, "__init__", noting)
+    monkeypatch.setattr(batching.NativeBatch, "__init__", noting)
     return begun
 
 

@@ -79,7 +79,7 @@ def one_ahead(loader, gpu):
     """An iterator that has handed over its second batch, and has begun to copy the third."""
     batches = iter(loader)
     next(batches)
-    assert eventually(lambda: batches._feed._under_way[1][1].peek() and batches._feed.peek())
+    assert eventually(lambda: batches._queue._under_way[1][1].peek() and batches._queue.peek())
     next(batches)
     assert (len(gpu.uploaded), len(gpu.guarded)) == (6, 4)
     return batches

@@ -109,7 +109,7 @@ def test_a_slow_readers_hold_lasts_and_a_dead_ones_expires(place, monkeypatch):
         with pytest.raises(StreamError, match="reader 'slow' still needs"):
             out.put(**numbered(16, 20))
         state = slow.state_dict()
-        log = slow._extent._subscribed()._log
+        log = slow._epochs._subscribed()._log
         with monkeypatch.context() as patch:
             patch.setattr(log._home, "run", lambda *arguments, **options: None)  # as silent as a killed process
             written(place, 0, max_samples=16).put(**numbered(16, 28))

@@ -15,7 +15,7 @@ from PIL import Image
 from torchvision import transforms as T
 
 import feedline
-from feedline.runtime.structure import map_tensors
+from feedline.runtime.collation import map_tensors
 
 TESTS = Path(__file__).parents[1]
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -36,7 +36,7 @@ class SimulatedGpu:
         }
         for name, function in cuda.items():
             monkeypatch.setattr(torch.cuda, name, function)
-        monkeypatch.setattr("feedline.runtime.upload._side_stream", lambda gpu: self.side)
+        monkeypatch.setattr("feedline.runtime.delivery._side_stream", lambda gpu: self.side)
         monkeypatch.setattr(torch, "empty", lambda *shape, pin_memory=False, **options: empty(*shape, **options))
         monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda *arguments: self._record(*arguments))

@@ -22,8 +22,8 @@ from feedline.image.translate.recognize import name_of
 from feedline.loading.loader import Loader
 from feedline.ranks.resources import fair_share
 from feedline.ranks.topology import Topology
-from feedline.runtime.engine import Inline
-from feedline.runtime.feed import engine_for
+from feedline.runtime.batch_queue import engine_for
+from feedline.runtime.threads import Inline
 from feedline.sources.adapters import OpaqueReader
 from feedline.sources.cached import Cached
 from feedline.sources.combining import leaves_of, locate

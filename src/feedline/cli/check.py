@@ -20,8 +20,8 @@ from feedline.image.mixup import Mixup
 from feedline.image.translate.recognize import Transform
 from feedline.loading.loader import Loader
 from feedline.ranks.topology import Topology
-from feedline.runtime.seeding import seed_globals
-from feedline.runtime.stand_ins import is_the_samples_fault
+from feedline.runtime.batching import seed_globals
+from feedline.runtime.failures import is_the_samples_fault
 from feedline.sampling.keys import derive
 from feedline.sampling.order import Indices
 from feedline.sources import protocol

@@ -9,8 +9,6 @@ from torch.utils.data import DataLoader
 from feedline.config.document import Location, Verbatim, suggest
 from feedline.config.targets import BuildOptions, build, prepare, target_of
 from feedline.errors import ConfigError, whole_number
-from feedline.loading.cursor import Place as Position
-from feedline.loading.iteration import Setup
 from feedline.loading.loader import Loader
 
 # gravitorch's creators are matched by name, since it need not be installed and has moved them between its modules.
@@ -27,9 +25,9 @@ class EngineLoader(Loader[Any]):
         # gravitorch's engines count from -1 until training starts.
         self.set_epoch(max(whole_number("engine.epoch", engine.epoch, -1), 0))
 
-    def _begin(self) -> tuple[Setup, Position]:
+    def _prepare_pass(self) -> None:
         self._follow(self._engine)
-        return super()._begin()
+        super()._prepare_pass()
 
 
 def build_loader(config: dict[Any, Any], location: Location, engine: Any, wants_omegaconf: bool) -> Any:

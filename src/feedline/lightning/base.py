@@ -25,7 +25,7 @@ _PACKAGES = _installed()
 
 
 class _InheritedHook:
-    """The default hook of the package that the attached trainer is from."""
+    """Gives the default hook of the package that the attached trainer is from."""
 
     def __init__(self, name: str) -> None:
         self._name = name

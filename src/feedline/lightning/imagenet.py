@@ -8,10 +8,9 @@ import torch
 from torchvision import transforms as T
 
 import feedline
-from feedline.errors import ConfigError, whole_number
+from feedline.errors import ConfigError, check_callable, whole_number
 from feedline.lightning.module import DataModule
-from feedline.lightning.trainer import is_fitting
-from feedline.loading.options import check_callable
+from feedline.lightning.resuming import is_fitting
 from feedline.sources.folder import ImageFolder
 from feedline.sources.folder.scan import class_folders
 from feedline.util.threads import cached_property

@@ -10,21 +10,19 @@ from torch.utils.data import Dataset
 
 from feedline.errors import ConfigError, whole_number
 from feedline.lightning.base import Base
-from feedline.lightning.loaders import ModuleLoader
-from feedline.lightning.progress import Progress, Saved
-from feedline.lightning.streams import StreamLoader
-from feedline.lightning.trainer import is_fitting, is_overfitting, topology_of
+from feedline.lightning.resuming import ModuleLoader, ModuleState, Progress, StreamLoader, is_fitting
 from feedline.loading.loader import Loader
+from feedline.ranks.topology import Topology
 from feedline.sources.adapters import check_dataset
 from feedline.sources.growing import GrowingSource
 
-# Named in the signature, since LightningCLI offers only those.
+# These options are named in the signature, since LightningCLI offers no others.
 _ATTRIBUTES = ("batch_size", "global_batch_size", "shuffle", "drop_last", "seed", "num_workers", "pin_memory")
 _TRAINING_ONLY = ("shuffle", "sampler", "drop_last", "repeats", "batch_transform")
 
 
 class DataModule(Base):
-    """Loaders for a Lightning `Trainer`, which resume exactly. docs/trainers.md has the details.
+    """Loaders for a Lightning `Trainer`, which resume exactly. docs/reference/lightning.md has the details.
 
     Args:
         train: The source to train on.
@@ -74,7 +72,7 @@ class DataModule(Base):
         self.num_workers, self.pin_memory = num_workers, pin_memory
         self._loader_options = loader_options
         self._progress = Progress(None)
-        self._streams: dict[tuple[str, int], StreamLoader] = {}  # by split and source
+        self._streams: dict[tuple[str, int], StreamLoader] = {}  # The keys are the split and the source's id.
         self._loaders: weakref.WeakSet[Loader[Any]] = weakref.WeakSet()
         # Bad options are refused now, and not after the trainer has started its processes.
         only_evaluates = train is None and batch_size is None and global_batch_size is None
@@ -90,7 +88,7 @@ class DataModule(Base):
 
     def train_dataloader(self) -> Loader[Any]:
         options = self._training_options()
-        if is_overfitting(self.trainer):
+        if _is_overfitting(self.trainer):
             options |= {"shuffle": False, "sampler": None}
         source, progress = self._source("train"), self._current_progress()
         if isinstance(source, GrowingSource):
@@ -119,7 +117,7 @@ class DataModule(Base):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # A checkpoint that is only evaluated says nothing about where this trainer's training stands.
         if self.trainer is None or not (self.trainer.evaluating or self.trainer.predicting):
-            self._current_progress().load(Saved.from_dict(state_dict))
+            self._current_progress().load(ModuleState.from_dict(state_dict))
 
     def teardown(self, stage: str | None = None) -> None:
         for loader in list(self._loaders):
@@ -142,7 +140,7 @@ class DataModule(Base):
         if options.get("shuffle") is None and options.get("sampler") is None:
             options["shuffle"] = True
         if options.get("drop_last") and options.get("pad") == "mask":
-            del options["pad"]  # it is meant for evaluation
+            del options["pad"]  # The mask is meant for evaluation.
         return options
 
     def _evaluation_options(self) -> dict[str, Any]:
@@ -169,7 +167,7 @@ class DataModule(Base):
 
     def _loader(self, source: Any, options: dict[str, Any]) -> ModuleLoader:
         loader = ModuleLoader(source, **self._on_trainers_ranks(options))
-        loader.overfits = is_overfitting(self.trainer)
+        loader.overfits = _is_overfitting(self.trainer)
         self._loaders.add(loader)
         return loader
 
@@ -181,7 +179,7 @@ class DataModule(Base):
         return self._streams[split, id(source)]
 
     def _on_trainers_ranks(self, options: dict[str, Any]) -> dict[str, Any]:
-        return {**options, "topology": options.get("topology") or topology_of(self.trainer)}
+        return {**options, "topology": options.get("topology") or _topology_of(self.trainer)}
 
     def _current_progress(self) -> Progress:
         if self._progress.trainer is not self.trainer:
@@ -210,3 +208,21 @@ def _for_each(sources: Any, function: Any) -> Any:
     if isinstance(sources, Mapping):
         return {name: function(source) for name, source in sources.items()}
     return [function(source) for source in sources]
+
+
+def _is_overfitting(trainer: Any) -> bool:
+    return is_fitting(trainer) and trainer.overfit_batches > 0
+
+
+def _topology_of(trainer: Any) -> Topology | None:
+    """Return the trainer's own ranks, which need not be the launcher's, or None if it cannot tell."""
+    if trainer is None:
+        return None
+    if trainer.world_size == 1:
+        return Topology()
+    if trainer.state.status != "running":
+        return None  # Its processes may have ended, and left this one alone.
+    if (mesh := getattr(trainer.strategy, "device_mesh", None)) is not None:
+        return Topology.from_mesh(mesh)
+    ranks = trainer.distributed_sampler_kwargs or {"rank": trainer.global_rank, "num_replicas": trainer.world_size}
+    return Topology(ranks["rank"], ranks["num_replicas"])

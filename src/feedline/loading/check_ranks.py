@@ -10,18 +10,18 @@ import torch
 import torch.distributed as dist
 
 from feedline.errors import ConfigError
-from feedline.loading.iteration import Setup
+from feedline.loading.iterator import Setup
 from feedline.ranks.topology import in_process_group
-from feedline.runtime.feed import engine_for
-from feedline.runtime.processes.packing import bytes_of
-from feedline.runtime.structure import map_tensors
+from feedline.runtime.batch_queue import engine_for
+from feedline.runtime.collation import map_tensors
+from feedline.runtime.processes.channel import bytes_of
 from feedline.sources.protocol import digest
 
 _FAILED, _SHARE = "failed", "data rank"
 
 
 def check_ranks(look: Callable[[], tuple[Setup, dict[str, Any]]]) -> None:
-    """`look` gives this rank's set-up and state. Its error is shared too, or the other ranks would wait for ever."""
+    """`look` gives this rank's set-up and state. Its error is shared too, or other ranks would wait for ever."""
     if not in_process_group():
         if (ranks := look()[0].plan.ranks) > 1:
             raise ConfigError(f"check_ranks() needs a process group to reach {ranks} ranks; call init_process_group.")
@@ -48,14 +48,14 @@ def _report(setup: Setup, state: dict[str, Any]) -> dict[str, Any]:
     if step is not None and setup.work.reads:
         hashes: list[str] = []
 
-        def note(tensor: torch.Tensor) -> torch.Tensor:
+        def hash_tensor(tensor: torch.Tensor) -> torch.Tensor:
             hashes.append(digest(bytes_of(tensor.detach().cpu().to_dense()).numpy()))
             return tensor
 
-        # By a worker, so that what the dataset opens on first use is not inherited by the later ones.
+        # A worker reads it, so that later workers do not inherit what the dataset opens on first use.
         work = dataclasses.replace(setup.work, workers=min(setup.work.workers, 1))
         with contextlib.closing(engine_for(work)(work)) as engine:
-            map_tensors(note, engine.submit(step, None).wait().batch)
+            map_tensors(hash_tensor, engine.submit(step, None).wait().batch)
         report["first batch"] = digest(*hashes)
     return report | {_SHARE: plan.rank}
 

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from feedline.image.translate.recognize import name_of
-from feedline.loading.cursor import Place
-from feedline.loading.iteration import Setup
-from feedline.runtime.engine import Inline
-from feedline.runtime.feed import engine_for
-from feedline.runtime.threads import Threads
+from feedline.loading.iterator import Setup
+from feedline.loading.position import Position
+from feedline.runtime.batch_queue import engine_for
+from feedline.runtime.threads import Inline, Threads
 from feedline.sampling.blocks import Blocks
 
 _TAILS = {
@@ -33,10 +32,12 @@ def describe(setup: Setup) -> str:
         lines.append(f"Not native: collate_fn {name_of(work.collate_fn)}.")
         if work.filler is not None:
             lines.append(f"Why: {_COLLATE_REMEDY}.")
-    if work.mixer is not None:
-        lines.append("Native: Mixup." if work.is_native else "Not native: Mixup, on the caller's thread.")
     if setup.batch_transform is not None:
-        lines.append(f"Not native: batch_transform {name_of(setup.batch_transform)}, on the caller's thread.")
+        name = name_of(setup.batch_transform)
+        if work.keyed_transform is None:
+            lines.append(f"Not native: batch_transform {name}, on the caller's thread.")
+        else:
+            lines.append(f"Native: {name}." if work.is_native else f"Not native: {name}, on the caller's thread.")
     engine = engine_for(work)
     if not work.reads:
         lines.append("Runs on: nothing, since this is a middle stage of the pipeline.")
@@ -55,8 +56,8 @@ def describe(setup: Setup) -> str:
     return "\n".join(lines)
 
 
-def warnings_for(setup: Setup, start: Place, restarts: int) -> Iterator[tuple[str, str]]:
-    """A topic and a message for each; a loader gives one warning a topic."""
+def warnings_for(setup: Setup, start: Position, restarts: int) -> Iterator[tuple[str, str]]:
+    """Yield a topic and a message for each warning. A loader warns only once about a topic."""
     plan, work = setup.plan, setup.work
     if work.reader.warning is not None:
         yield "native", f"{work.reader.warning} See loader.explain()."
@@ -70,9 +71,9 @@ def warnings_for(setup: Setup, start: Place, restarts: int) -> Iterator[tuple[st
             f"lanes={blocks.lanes} does not divide over {plan.ranks} data-parallel ranks, so the order is right but "
             f"reads are scattered; use lanes={-(-blocks.lanes // plan.ranks) * plan.ranks}, which gives another order.",
         )
-    if plan.forces_filler(start.position):
+    if plan.forces_padding(start.offset):
         yield (
-            "filler",
+            "padding",
             f"The epoch's last samples are fewer than the {plan.ranks} ranks, so some samples are repeated to give "
             'every rank a batch. To count each exactly once, use pad="mask".',
         )

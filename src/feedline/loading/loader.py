@@ -2,45 +2,40 @@
 
 import dataclasses
 import multiprocessing
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.context import BaseContext
-from typing import Any, Generic, Literal, TypeVar
+from numbers import Real
+from typing import Any, Generic, Literal, TypeVar, cast
 
 import torch
 from torch.utils.data import default_collate
 
-from feedline.errors import ConfigError, warn, whole_number
-from feedline.image.mixup import Mixup
-from feedline.loading import check_ranks as agreement
-from feedline.loading import lightning_internals as resumed_trainer
-from feedline.loading import options
-from feedline.loading.cursor import Cursor, Place
+from feedline.errors import ConfigError, check_callable, warn, whole_number
+from feedline.loading.check_ranks import check_ranks
+from feedline.loading.epoch_range import epochs_of
 from feedline.loading.explain import describe, warnings_for
-from feedline.loading.extent import extent_of
-from feedline.loading.iteration import Iteration, Setup
-from feedline.loading.samplers import Sampling
+from feedline.loading.iterator import LoaderIterator, Setup, Workers
+from feedline.loading.lightning_internals import position_to_resume, steps_resumed_by_caller
+from feedline.loading.position import Cursor, Pass
+from feedline.loading.samplers import BatchSamplerView, SamplerView, Sampling
 from feedline.loading.sharding import Sharding
-from feedline.loading.stats import Tally
-from feedline.loading.views import BatchSamplerView, SamplerView
+from feedline.loading.stats import Stats
 from feedline.ranks.resources import fair_share
 from feedline.ranks.topology import Topology
-from feedline.runtime.delivery import Delivery, parse_device, parse_dtype
-from feedline.runtime.feed import Feed
-from feedline.runtime.stages import part_for
-from feedline.runtime.work import Work
+from feedline.runtime.delivery import Delivery, parse_device, parse_dtype, part_for
+from feedline.runtime.work import Work, is_keyed
 from feedline.sampling.plan import Plan
 from feedline.sources.adapters import check_dataset, reader_for, scaling_method
 
 _Sample = TypeVar("_Sample")
 
 
-# Not a DataLoader: trainers that saw one would shard it a second time.
+# This is not a subclass of DataLoader, because a trainer that saw one would shard it a second time.
 class Loader(Generic[_Sample]):
     """Batches of a map-style dataset, each a pure function of the dataset, `seed`, the epoch and the position in it.
 
     Arguments that `DataLoader` has keep their meaning. The data is always divided over the data-parallel ranks, which
-    are found at first use unless `topology` gives them. docs/reference.md describes every argument.
+    are found at first use unless `topology` gives them. docs/reference/loader.md describes every argument.
     """
 
     def __init__(
@@ -83,9 +78,9 @@ class Loader(Generic[_Sample]):
                 f"batch_sampler={type(batch_sampler).__name__} cannot be used: Feedline cuts the batches itself, so "
                 "that they are the same on any number of ranks. Pass batch_size=, shuffle= and drop_last= instead."
             )
-        options.check_callable("collate_fn", collate_fn)
-        options.check_callable("batch_transform", batch_transform)
-        options.check_callable("worker_init_fn", worker_init_fn)
+        check_callable("collate_fn", collate_fn)
+        check_callable("batch_transform", batch_transform)
+        check_callable("worker_init_fn", worker_init_fn)
         self._dataset, self._generator = dataset, generator
         self._sampling = Sampling(shuffle, seed, repeats, lanes, generator, sampler)
         self._sharding = Sharding(batch_size, global_batch_size, drop_last, pad, topology, self._sampling.distributed)
@@ -93,21 +88,21 @@ class Loader(Generic[_Sample]):
         self.collate_fn = default_collate if collate_fn is None else collate_fn
         self.batch_transform = batch_transform
         self.pin_memory = pin_memory
-        self.timeout = options.check_timeout(timeout)
+        self.timeout = _parse_timeout(timeout)
         self.worker_init_fn = worker_init_fn
         self.prefetch_factor = 2 if prefetch_factor is None else whole_number("prefetch_factor", prefetch_factor, 1)
         self.persistent_workers = persistent_workers
-        self.multiprocessing_context = options.check_context(multiprocessing_context)
+        self.multiprocessing_context = _parse_context(multiprocessing_context)
         self._num_workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         self._dtype, self._device, self._channels_last = parse_dtype(dtype), parse_device(device), bool(channels_last)
-        self._tally = Tally(on_error, max_errors)
+        self._stats = Stats(on_error, max_errors)
         self._split_stages = split_stages
         self._cursor = Cursor(self._sampling.requested_epoch() or 0)
         self._warned: set[str] = set()
-        self._forget_runtime()
+        self._workers = Workers()
         if set_seed := scaling_method(dataset, "set_seed"):
             set_seed(self._sampling.seed, self._sampling.shuffled)
-        self._extent = extent_of(dataset, self._sampling, self._sharding)
+        self._epochs = epochs_of(dataset, self._sampling, self._sharding)
 
     @property
     def dataset(self) -> Any:
@@ -132,7 +127,7 @@ class Loader(Generic[_Sample]):
 
     @property
     def sampler(self) -> Any:
-        """The `DistributedSampler` that was passed; else an object with `set_epoch`, `len` and this rank's indices."""
+        """The `DistributedSampler` that was passed, or an object with `set_epoch`, `len` and this rank's indices."""
         return SamplerView(self) if self._sampling.distributed is None else self._sampling.distributed
 
     @property
@@ -146,58 +141,55 @@ class Loader(Generic[_Sample]):
     @property
     def epoch(self) -> int:
         """The epoch of the last batch handed over, or the one that was set or loaded since."""
-        return self._synced_cursor().place.epoch
+        return self._synced_cursor().position.epoch
 
     @property
     def finished(self) -> bool:
         """Whether a stream has ended and an epoch has covered its end. It turns true at the same step on all ranks."""
-        return self._extent.is_used_up(self._synced_cursor())
+        return self._epochs.is_used_up(self._synced_cursor().position)
 
     def __len__(self) -> int:
-        """The steps of a whole epoch, also after a resume. For a stream, of the running epoch or else the next."""
+        """Count the steps of a whole epoch, even after a resume. For a stream, that is the running or next epoch."""
         return self._plan().count()
 
     def __iter__(self) -> Iterator[Any]:
-        iteration = Iteration(self)
-        self._iterations.add(iteration)
-        return iteration
+        return LoaderIterator(self, self._workers)
 
     def set_epoch(self, epoch: int) -> None:
         """Start `epoch` from its beginning, or from a position just loaded for it. Without it, epochs count up."""
         self._synced_cursor().set_epoch(whole_number("epoch", epoch, 0))
 
     def skip(self, steps: int) -> None:
-        """Go on as if `steps` more batches had been handed over, without reading them; into later epochs if need be."""
+        """Go on as if `steps` more batches had been handed over, without reading them. It may cross epochs."""
         if whole_number("steps", steps, 0):
-            self._extent.skip(self._synced_cursor(), int(steps))
+            cursor = self._synced_cursor()
+            if position := self._epochs.position_after(cursor.position, int(steps)):
+                cursor.seek(position)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed over: plain, small, and equal on all ranks."""
-        return self._extent.save(self._synced_cursor())
+        """Return the position after the last batch handed over. It is plain, small and equal on all ranks."""
+        return self._epochs.save(self._synced_cursor().position)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved place, at any batch size and on any number of ranks."""
-        self._extent.load(state_dict, self._synced_cursor())
+        """Go on from a saved position, at any batch size and on any number of ranks."""
+        self._synced_cursor().seek(self._epochs.load(state_dict))
 
     def check_ranks(self) -> None:
         """Raise on every rank, naming those that differ, unless all see the same data. Every rank must call it."""
-        agreement.check_ranks(lambda: (self._setup(may_send_pixels=False), self.state_dict()))
+        check_ranks(lambda: (self._setup(may_send_pixels=False), self.state_dict()))
 
     def explain(self) -> str:
-        """What runs natively, what does not, and why."""
+        """Say what runs natively, what does not, and why."""
         return describe(self._setup())
 
     def stats(self) -> dict[str, Any]:
-        """Totals for the batches that this rank has been handed: counts, and where their time went."""
-        return self._tally.stats()
+        """Return totals for the batches that this rank has been handed: counts, and where their time went."""
+        return self._stats.as_dict()
 
     def close(self) -> None:
         """Stop all workers and let go of their memory. Iterating again starts new ones."""
-        for iteration in list(self._iterations):
-            iteration.close()
-        while self._spare:
-            self._spare.pop().close()
-        self._extent.close()
+        self._workers.close()
+        self._epochs.close()
 
     def __enter__(self) -> "Loader[_Sample]":
         return self
@@ -206,71 +198,82 @@ class Loader(Generic[_Sample]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_spare", "_iterations")}
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
-        self._forget_runtime()
-
-    def _forget_runtime(self) -> None:
-        self._spare: list[Feed] = []
-        self._iterations: weakref.WeakSet[Iteration] = weakref.WeakSet()
+        return vars(self) | {"_workers": Workers()}  # A copy starts with nothing running.
 
     def _plan(self) -> Plan:
-        return self._extent.plan(self._synced_cursor().upcoming_epoch)
+        return self._epochs.plan(self._synced_cursor().start.epoch)
 
     def _synced_cursor(self) -> Cursor:
+        """Return the cursor, after passing on any `set_epoch` call that the user's own sampler has had."""
         if (epoch := self._sampling.requested_epoch()) is not None:
             self._cursor.set_epoch(epoch)
         return self._cursor
 
     def _setup(self, may_send_pixels: bool = True) -> Setup:
-        plan = self._plan()
+        plan, transform = self._plan(), self.batch_transform
         delivery = Delivery.here(self._dtype, self._channels_last, self._device, self.pin_memory)
-        mixer = (
-            self.batch_transform.__feedline_keyed__(plan.order.seed) if type(self.batch_transform) is Mixup else None
-        )
+        keyed = cast(Any, transform).__feedline_keyed__(plan.order.seed) if is_keyed(transform) else None
         # A batch transform must see what it would have seen from a DataLoader, so conversions wait until after it.
-        is_final = self.batch_transform is None
+        is_final = transform is None
         part = part_for(self._sharding.topology(), self._split_stages)
         has_collate = self.collate_fn is not None and self.collate_fn is not default_collate
-        dataset = self._extent.dataset(self._cursor.upcoming_epoch)
+        dataset = self._epochs.dataset(self._cursor.start.epoch)
         work = Work(
             dataset=dataset,
             reader=reader_for(dataset, self._dtype if is_final else None),
             reads=part != "nothing",
             collate_fn=self.collate_fn if has_collate else scaling_method(self._dataset, "collate"),
-            stand_ins=plan.order if self._tally.replaces else None,
+            replace_from=plan.order if self._stats.replaces else None,
             batch_size=plan.batch_size,
-            channels_last=self._channels_last and (is_final or mixer is not None),
-            mixer=mixer,
+            channels_last=self._channels_last and (is_final or keyed is not None),
+            keyed_transform=keyed,
             pinned_for=delivery.pinned_for,
             workers=self.num_workers,
             prefetch_factor=self.prefetch_factor,
             timeout=self.timeout,
             worker_init_fn=self.worker_init_fn,
             persistent_workers=self.persistent_workers,
-            context=options.check_context(self.multiprocessing_context),
+            context=_parse_context(self.multiprocessing_context),
         )
         if self._num_workers is None and not work.is_native and multiprocessing.current_process().daemon:
-            work = dataclasses.replace(work, workers=0)  # such a process may have no children
+            work = dataclasses.replace(work, workers=0)  # A daemonic process may have no children.
+        # Images cross to a GPU as uint8 where they can, which is a quarter of the bytes of float32.
         sends_inputs = may_send_pixels and delivery.gpu is not None and part in ("all", "inputs")
-        if sends_inputs and is_final and work.is_native and work.filler.pixel_table is not None:
+        if sends_inputs and is_final and work.is_native and work.filler and work.filler.pixel_table is not None:
             delivery = dataclasses.replace(delivery, pixel_table=work.filler.pixel_table)
             work = dataclasses.replace(work, reader=reader_for(dataset, torch.uint8))
-        return Setup(plan, work, None if mixer else self.batch_transform, part, delivery, self._tally)
+        return Setup(plan, work, transform, part, delivery, self._stats)
 
-    def _follow_trainer(self, plan: Plan) -> None:
-        resumed_trainer.follow(self, self._cursor, plan)
+    def _prepare_pass(self) -> None:
+        """Put the loader where its trainer expects it, at the first `next` of a pass. Subclasses may override this."""
+        if done := steps_resumed_by_caller(self):
+            plan = self._plan()
+            if position := position_to_resume(self._cursor.position, plan, done):
+                self._cursor.seek(position)
 
-    def _begin(self) -> tuple[Setup, Place]:
+    def _begin(self) -> tuple[Setup, Pass]:
+        self._prepare_pass()
         setup = self._setup()
-        self._extent.begin(setup.plan.order, setup.work.reader)
-        setup.work.reader.begin_epoch(self._cursor.upcoming_epoch)
-        self._follow_trainer(setup.plan)
-        start = self._synced_cursor().begin()
-        for topic, message in warnings_for(setup, start, self._cursor.restarts):
+        self._epochs.begin(setup.plan.order, setup.work.reader)
+        setup.work.reader.begin_epoch(self._cursor.start.epoch)
+        new_pass = Pass(self._cursor)
+        for topic, message in warnings_for(setup, new_pass.position, self._cursor.restarts):
             if topic not in self._warned:
                 self._warned.add(topic)
                 warn(message)
-        return setup, start
+        return setup, new_pass
+
+
+def _parse_timeout(timeout: Any) -> float:
+    if not isinstance(timeout, Real) or not float(timeout) >= 0:
+        raise ConfigError(f"timeout={timeout!r} is not a time; use a number of seconds, or 0 to wait without limit.")
+    return float(timeout)
+
+
+def _parse_context(context: Any) -> BaseContext | None:
+    if context is None or isinstance(context, BaseContext):
+        return context
+    methods = multiprocessing.get_all_start_methods()
+    if context not in methods:
+        raise ConfigError(f"multiprocessing_context={context!r} is not a start method; use {', '.join(methods)}.")
+    return multiprocessing.get_context(str(context))

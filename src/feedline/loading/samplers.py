@@ -1,6 +1,10 @@
-"""Reads what torch's own samplers were asked to do. They are never run."""
+"""Turns a loader's arguments and torch's samplers into an order, and shows that order as `loader.sampler`.
+
+Only the settings of torch's samplers are read. They are never run.
+"""
 
 import math
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
@@ -11,11 +15,11 @@ from feedline.errors import ConfigError, whole_number
 from feedline.sampling.blocks import Blocks
 from feedline.sampling.order import Kind, Order, Picker
 from feedline.sampling.weights import DistinctWeights, Laps, Weights
-from feedline.sources.mixtures import is_drawn
-from feedline.sources.protocol import Source
+from feedline.sources.mixtures import is_drawn, picker_of
+from feedline.sources.protocol import stored_sample_bytes
 
 _KNOWN = (DistributedSampler, RandomSampler, SequentialSampler, WeightedRandomSampler)
-_SAMPLED = ("dataset", "data_source", "weights")  # what each of them has as many of as there are samples
+_SAMPLED = ("dataset", "data_source", "weights")  # Each sampler has one of these, as long as its dataset.
 _INSTEAD = {
     "RepeatAugSampler": "pass shuffle=True and repeats=",
     "RASampler": "pass shuffle=True and repeats=",
@@ -67,7 +71,7 @@ class Sampling:
         self.seed: int = _choose_seed(whole_number("seed", seed), generator, sampler)
 
     def order(self, dataset: Any) -> Order:
-        """The indices are those of `pool_of(dataset)`."""
+        """Return the order for `dataset` as it now stands. Its indices refer to `pool_of(dataset)`."""
         sampler, size = self._sampler, len(dataset)
         if sampler is not None:
             sampled = next(len(vars(sampler)[name]) for name in _SAMPLED if name in vars(sampler))
@@ -85,22 +89,22 @@ class Sampling:
                     f"A {type(dataset).__name__} and this {type(sampler).__name__} both choose the samples; leave the "
                     "sampler out."
                 )
-            picker = dataset._picker(self._going_round)
+            picker = picker_of(dataset, self._picker_for)
         elif type(sampler) is WeightedRandomSampler:
             picker = self._weighted_picker()
         elif getattr(sampler, "replacement", False):
             kind = "with replacement"
         elif self._lanes:
-            picker = self._going_round(dataset)
+            picker = self._picker_for(dataset)
         return Order(size, length, kind, self.seed, self._repeats, picker)
 
-    def _going_round(self, source: Any) -> Picker:
+    def _picker_for(self, source: Any) -> Picker:
         if self._lanes is None:
             return Laps(len(source), self.shuffled)
-        return Blocks.fitting(len(source), self._lanes, source._sample_bytes() if isinstance(source, Source) else None)
+        return Blocks.fitting(len(source), self._lanes, stored_sample_bytes(source))
 
     def _weighted_picker(self) -> Picker:
-        """Made again when the weights have changed, as they do in hard-example mining."""
+        """The picker is made again when the weights have changed, as they do in hard-example mining."""
         weights = torch.as_tensor(self._sampler.weights, dtype=torch.float64)
         distinct = None if self._sampler.replacement else self._sampler.num_samples
         if self._weighing is None or self._weighing[1] != distinct or not torch.equal(self._weighing[0], weights):
@@ -109,7 +113,7 @@ class Sampling:
         return self._weighing[2]
 
     def requested_epoch(self) -> int | None:
-        """The epoch that the user's sampler was set to since the last look, if it was."""
+        """Return the epoch that the user's sampler was set to since the last call, or None if it was not set."""
         if self.distributed is None:
             return None
         sampler = self._sampler
@@ -131,3 +135,35 @@ def _choose_seed(seed: int, generator: torch.Generator | None, sampler: Any) -> 
     if seed and other and seed != other:
         raise ConfigError(f"seed={seed} differs from {origin}, {other}; give the seed in one place.")
     return seed or other
+
+
+class SamplerView:
+    """Scripts and trainers look for `set_epoch` and lengths on a loader's `sampler` and `batch_sampler`."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return int(self._loader._plan().sample_count())
+
+    def __iter__(self) -> Iterator[int]:
+        return (index for batch in BatchSamplerView(self._loader) for index in batch)
+
+
+class BatchSamplerView:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("sampler", "batch_size", "drop_last"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (step.indices.tolist() for step in self._loader._plan().steps(self._loader.epoch, 0))

@@ -44,7 +44,7 @@ class Sharding:
             return self._topology
         found = detect()
         topology, origin = found or (Topology(), "no process group, RANK or WORLD_SIZE")
-        # One rank for want of anything better is not kept, or an early len() would stop the job from ever sharding.
+        # The fallback to one rank is not kept, or an early len() would stop the job from ever sharding.
         self._topology = topology if found else None
         if topology != self._reported:
             self._reported = topology
@@ -67,6 +67,11 @@ class Sharding:
                 f"global_batch_size={self._size} does not divide over {ranks} data-parallel ranks; use {choices}."
             )
         return share
+
+    def use_one_rank(self, batch_size: int | None, largest_guess: int) -> None:
+        """A global batch is cut to `largest_guess`, since the number of ranks that would share it is unknown."""
+        own = min(self._size, largest_guess) if self._is_global else self._size
+        self._size, self._is_global, self._topology = batch_size or own, False, Topology()
 
     def plan(self, order: Order) -> Plan:
         topology = self.topology()

@@ -5,14 +5,14 @@ import operator
 from typing import Any
 
 from feedline.errors import ConfigError, SampleError, whole_number
-from feedline.runtime.stand_ins import Fault
+from feedline.runtime.failures import Replacement
 from feedline.util.timing import INDEX_HITS, INDEX_MISSES, STAGES, Costs, no_costs
 
 _log = logging.getLogger("feedline")
 _LEAST_DEFAULT_LIMIT = 100
 
 
-class Tally:
+class Stats:
     def __init__(self, on_error: str, max_errors: int | None) -> None:
         if on_error not in ("raise", "replace"):
             raise ConfigError(f'on_error={on_error!r} is not a way to handle bad samples; use "raise" or "replace".')
@@ -20,39 +20,39 @@ class Tally:
             raise ConfigError(f'max_errors={max_errors!r} has no effect with on_error="raise"; add on_error="replace".')
         self.replaces = on_error == "replace"
         self._limit = None if max_errors is None else whole_number("max_errors", max_errors, 0)
-        self._bad: set[int] = set()
-        self._batches = self._samples = self._replaced = 0
+        self.bad_samples: set[int] = set()
+        self._batches = self.samples = self._replaced = 0
         self.wait_seconds = 0.0
         self._costs = no_costs()
 
-    def count(self, samples: int) -> None:
+    def add_batch(self, samples: int) -> None:
         self._batches += 1
-        self._samples += samples
+        self.samples += samples
 
-    def spend(self, costs: list[Costs]) -> None:
+    def add_costs(self, costs: list[Costs]) -> None:
         for each in costs:
             self._costs = list(map(operator.add, self._costs, each))
 
-    def note(self, faults: list[Fault], source_size: int) -> None:
+    def add_replacements(self, replacements: list[Replacement], source_size: int) -> None:
         limit = max(_LEAST_DEFAULT_LIMIT, source_size // 100) if self._limit is None else self._limit
-        for fault in faults:
-            if fault.sample not in self._bad:
-                if len(self._bad) >= limit:
+        for each in replacements:
+            if each.sample not in self.bad_samples:
+                if len(self.bad_samples) >= limit:
                     raise SampleError(
-                        f"{fault.message}. That is bad sample {limit + 1} on this rank, and max_errors={limit}; "
+                        f"{each.message}. That is bad sample {limit + 1} on this rank, and max_errors={limit}; "
                         "mend the data (`feedline check` lists the bad files), or raise max_errors."
                     )
-                self._bad.add(fault.sample)
-                _log.warning("Using a stand-in: %s", fault.message)
-        self._replaced += len(faults)
+                self.bad_samples.add(each.sample)
+                _log.warning("Using a stand-in: %s", each.message)
+        self._replaced += len(replacements)
 
-    def stats(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, Any]:
         lookups = self._costs[INDEX_HITS] + self._costs[INDEX_MISSES]
         return {
             "batches": self._batches,
-            "samples": self._samples,
+            "samples": self.samples,
             "replaced": self._replaced,
-            "errors": len(self._bad),
+            "errors": len(self.bad_samples),
             "wait_seconds": self.wait_seconds,
             **{f"{name}_seconds": self._costs[stage] for stage, name in enumerate(STAGES)},
             "index_hit_rate": self._costs[INDEX_HITS] / lookups if lookups else None,

@@ -23,6 +23,7 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def fair_share() -> int:
+    """Return this rank's share of the cores."""
     own = _affinity(0)
     # A launcher that pins each rank has divided the cores already, so what the ranks share is the launcher's.
     shared = min([len(own | _affinity(os.getppid())), *_quotas()])
@@ -30,7 +31,7 @@ def fair_share() -> int:
 
 
 def memory_share() -> int:
-    """Bytes, of the memory that is free now."""
+    """Return this rank's share of the memory that is free now, in bytes."""
     available = re.search(r"MemAvailable:\s*(\d+) kB", _read(Path("/proc/meminfo")))
     free = int(available[1]) * 1024 if available else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     limits = (_read(folder / name).strip() for folder in _cgroups("memory") for name in _MEMORY_LIMITS)
@@ -46,7 +47,7 @@ def _affinity(pid: int) -> set[int]:
 
 def _local_ranks() -> int:
     for name in _LOCAL_RANK_COUNTS:
-        count = os.environ.get(name, "").split("(")[0].split(",")[0]  # Slurm writes "4(x2),3"
+        count = os.environ.get(name, "").split("(")[0].split(",")[0]  # Slurm writes "4(x2),3".
         if count.isdecimal() and int(count) > 0:
             return int(count)
     if in_process_group():
@@ -55,7 +56,7 @@ def _local_ranks() -> int:
 
 
 def _quotas() -> Iterator[float]:
-    """The CPU limits, in cores."""
+    """Yield each cgroup's CPU limit, in cores."""
     for folder in _cgroups("cpu"):
         limit = _read(folder / "cpu.max").split() or [
             _read(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -65,7 +66,7 @@ def _quotas() -> Iterator[float]:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The folder of each cgroup, v1 or v2, that this process is in or below."""
+    """Yield the folder of each cgroup, v1 or v2, that this process is in or below."""
     for line in _read(_OWN_CGROUPS).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -1,5 +1,6 @@
 """How a job's ranks are laid out, and which share of the data this one reads."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,9 +9,17 @@ from typing import Any
 import torch.distributed as dist
 
 from feedline.errors import ConfigError, whole_number
-from feedline.ranks.mesh import read_mesh
 
 _MODEL_SIZES = ("tensor_parallel", "pipeline_parallel", "context_parallel")
+# These are the names that a mesh may give its axes, in Topology's order, slowest first.
+_NAMES = {
+    "pipeline": ("pp", "pipe", "pipeline", "pipeline_parallel"),
+    "data": ("dp", "data", "data_parallel", "batch", "dp_replicate", "dp_shard", "replicate", "shard", "ddp"),
+    "context": ("cp", "context", "context_parallel", "sp", "sequence_parallel"),
+    "tensor": ("tp", "tensor", "tensor_parallel", "mp", "model", "model_parallel"),
+}
+_ROLES = {name: role for role, names in _NAMES.items() for name in names}
+_AMBIGUOUS = ("fsdp", "efsdp", "dp_cp", "dp_shard_cp", "loss", "ep")
 
 
 @dataclass(frozen=True)
@@ -21,12 +30,14 @@ class Topology:
     context or pipeline rank read the same batches.
     """
 
+    __module__ = "feedline.topology"  # Checkpoints and torch's `safe_globals` know the class by its released name.
+
     rank: int = 0
     world_size: int = 1
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
     context_parallel: int = 1
-    _ranks: Sequence[int] = field(default=(), init=False, repr=False)  # in that order; a mesh may have its own
+    _ranks: Sequence[int] = field(default=(), init=False, repr=False)  # A mesh may order its ranks differently.
 
     def __post_init__(self) -> None:
         for name in ("rank", "world_size", *_MODEL_SIZES):
@@ -45,8 +56,8 @@ class Topology:
 
     @classmethod
     def from_mesh(cls, mesh: Any) -> "Topology":
-        """The layout of a `DeviceMesh` whose axes have the usual names, in any order."""
-        sizes, ranks = read_mesh(mesh)
+        """Read the layout of a `DeviceMesh` whose axes have the usual names, in any order."""
+        sizes, ranks = _read_mesh(mesh)
         rank = mesh.get_rank()
         if rank not in ranks:
             raise ConfigError(f"Rank {rank} is not in the mesh, which holds {sorted(ranks)}; pass this rank's mesh.")
@@ -69,31 +80,33 @@ class Topology:
     @property
     def data_rank(self) -> int:
         """Which share this rank reads."""
-        return self._place // (self.tensor_parallel * self.context_parallel) % self.data_parallel
+        return self._index // (self.tensor_parallel * self.context_parallel) % self.data_parallel
 
     @property
     def tensor_rank(self) -> int:
-        return self._place % self.tensor_parallel
+        return self._index % self.tensor_parallel
 
     @property
     def context_rank(self) -> int:
-        return self._place // self.tensor_parallel % self.context_parallel
+        return self._index // self.tensor_parallel % self.context_parallel
 
     @property
     def pipeline_rank(self) -> int:
-        return self._place // (self.world_size // self.pipeline_parallel)
+        return self._index // (self.world_size // self.pipeline_parallel)
 
     @property
     def _replica_size(self) -> int:
         return self.tensor_parallel * self.pipeline_parallel * self.context_parallel
 
     @property
-    def _place(self) -> int:
+    def _index(self) -> int:
         return self._ranks.index(self.rank)
 
-    def _tensor_group(self) -> tuple[int, ...]:
-        first = self._place - self.tensor_rank
-        return tuple(self._ranks[first : first + self.tensor_parallel])
+
+def tensor_group(topology: Topology) -> tuple[int, ...]:
+    """List the ranks that share this one's layers, and so its batches."""
+    first = topology._index - topology.tensor_rank
+    return tuple(topology._ranks[first : first + topology.tensor_parallel])
 
 
 def in_process_group() -> bool:
@@ -101,7 +114,7 @@ def in_process_group() -> bool:
 
 
 def detect() -> tuple[Topology, str] | None:
-    """The layout that the launcher set up, and where it was found; None if nothing tells."""
+    """Return the layout that the launcher set up and where it was found, or None if there is no sign of one."""
     if in_process_group():
         return Topology(dist.get_rank(), dist.get_world_size()), "the process group"
     rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
@@ -114,3 +127,32 @@ def detect() -> tuple[Topology, str] | None:
             f"The environment has RANK={rank!r} and WORLD_SIZE={world_size!r}, but they must be whole numbers with "
             "0 <= RANK < WORLD_SIZE; correct them, or pass topology=."
         ) from None
+
+
+def _read_mesh(mesh: Any) -> tuple[dict[str, int], tuple[int, ...]]:
+    """Return the size of each kind of parallelism, and the mesh's ranks in Topology's order."""
+    if not hasattr(mesh, "mesh_dim_names"):
+        raise ConfigError(f"mesh={mesh!r} is not a DeviceMesh; pass what init_device_mesh returned.")
+    ranks = mesh.mesh
+    if mesh.mesh_dim_names is None and ranks.ndim > 1:
+        raise ConfigError(
+            f"The mesh of shape {tuple(ranks.shape)} has no axis names, so its data axis is unknown; make it with "
+            'mesh_dim_names such as ("dp", "tp").'
+        )
+    names = [name.lower() for name in mesh.mesh_dim_names or ["dp"]]
+    roles = [_role(name, size, names) for name, size in zip(names, ranks.shape, strict=True)]
+    axes = {role: [axis for axis, its in enumerate(roles) if its == role] for role in _NAMES}
+    sizes = {role: math.prod(ranks.shape[axis] for axis in axes[role]) for role in _NAMES}
+    return sizes, tuple(ranks.permute([axis for role in _NAMES for axis in axes[role]]).flatten().tolist())
+
+
+def _role(name: str, size: int, names: list[str]) -> str:
+    if name in _ROLES:
+        return _ROLES[name]
+    if size == 1 or (name == "fsdp" and any(_ROLES.get(other) == "context" for other in names)):
+        return "data"
+    rule = (
+        "may mix ranks that must read the same samples with ranks that must not" if name in _AMBIGUOUS else "is unknown"
+    )
+    known = "; ".join(f"{role}: {', '.join(its)}" for role, its in _NAMES.items())
+    raise ConfigError(f"The mesh axis {name!r} {rule}; pass a view of the mesh whose axes have these names ({known}).")

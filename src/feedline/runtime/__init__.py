@@ -1,1 +1,1 @@
-"""Running the work: threads, processes, buffers and delivery."""
+"""Makes the batches of planned steps, on threads or in processes, and delivers them to their device."""

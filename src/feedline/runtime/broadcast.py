@@ -13,40 +13,40 @@ import torch
 import torch.distributed as dist
 
 from feedline.errors import ConfigError
-from feedline.ranks.topology import Topology, in_process_group
+from feedline.ranks.topology import Topology, in_process_group, tensor_group
 from feedline.runtime.failures import Failure
-from feedline.runtime.processes.packing import Spec, bytes_of, pack, size_of, spec_of, unpack
+from feedline.runtime.processes.channel import TensorSpec, bytes_of, pack, size_of, spec_of, unpack
 
 _ALIGNMENT = 64
-_TAG = 0xFEED  # apart from the trainer's own messages
+_TAG = 0xFEED  # The tag keeps these messages apart from the trainer's own.
 
 
 class _End:
-    """Sent in place of a batch when the loader has no more."""
+    """This is sent in place of a batch when the loader has no more."""
 
 
 def broadcast(batch_or_none: Any, topology: Topology) -> Any:
-    """The batch of the tensor-parallel group's first rank, on every rank of the group. The others pass None.
+    """Return the first rank's batch on every rank of the tensor-parallel group. The other ranks pass None.
 
     It may be any nesting of tensors and picklable objects.
     """
     if topology.tensor_parallel == 1:
         return batch_or_none
-    line = _Line(topology)
+    group = _PeerGroup(topology)
     if topology.tensor_rank:
-        return line.receive()
-    line.send(batch_or_none)
+        return group.receive()
+    group.send(batch_or_none)
     return batch_or_none
 
 
 def broadcast_batches(loader_or_none: Iterable[Any] | None, topology: Topology) -> Iterator[Any]:
-    """One epoch of the first rank's loader, on every rank of the group; its end or its error reaches them all."""
+    """Yield one epoch of the first rank's loader on every rank of the group. Its end or its error reaches them all."""
     if topology.tensor_parallel == 1:
         yield from _batches(loader_or_none, topology)
         return
-    line = _Line(topology)
+    group = _PeerGroup(topology)
     if topology.tensor_rank:
-        while not isinstance(batch := line.receive(), _End):
+        while not isinstance(batch := group.receive(), _End):
             yield batch
         return
     batches = _batches(loader_or_none, topology)
@@ -54,9 +54,9 @@ def broadcast_batches(loader_or_none: Iterable[Any] | None, topology: Topology) 
         try:
             batch = next(batches, _End())
         except Exception as error:
-            line.send_failure(error)
+            group.send_failure(error)
             raise
-        line.send(batch)
+        group.send(batch)
         if isinstance(batch, _End):
             return
         yield batch
@@ -68,11 +68,11 @@ def _batches(loader: Iterable[Any] | None, topology: Topology) -> Iterator[Any]:
     yield from loader
 
 
-class _Line:
+class _PeerGroup:
     """Each message is two lengths, then one block: a pickled description, and the bytes of every tensor."""
 
     def __init__(self, topology: Topology) -> None:
-        ranks = topology._tensor_group()
+        ranks = tensor_group(topology)
         if not in_process_group():
             raise ConfigError("Broadcasting needs a process group; call torch.distributed.init_process_group first.")
         if topology.rank != dist.get_rank() or max(ranks) >= dist.get_world_size():
@@ -127,7 +127,7 @@ class _Line:
         return message
 
 
-def _starts(description_length: int, specs: list[Spec]) -> list[int]:
-    """Where each tensor starts in the block, and last where the block ends."""
+def _starts(description_length: int, specs: list[TensorSpec]) -> list[int]:
+    """List where each tensor starts in the block, and then where the block ends."""
     sizes = [description_length, *map(size_of, specs)]
     return list(itertools.accumulate(size + -size % _ALIGNMENT for size in sizes))

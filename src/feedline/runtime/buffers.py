@@ -13,24 +13,24 @@ from numpy.typing import NDArray
 
 from feedline.sources.protocol import as_array
 
-_SMALLEST_POOLED = 1 << 17  # malloc already reuses anything smaller
+_SMALLEST_POOLED = 1 << 17  # malloc already reuses anything smaller.
 _ALIGNMENT = 64
 _MOST_IDLE = 8
 
 
 class Buffers:
-    """Safe on any thread. It never waits: with nothing idle it allocates, so batches may be kept for ever."""
+    """A pool that any thread may use. When it is empty it allocates and never waits, so batches may be kept."""
 
     def __init__(self, pinned_for: torch.device | None = None) -> None:
         self._pinned_for = pinned_for
         self._idle: deque[NDArray[np.uint8]] = deque(maxlen=_MOST_IDLE)
-        self._leases: dict[int, weakref.ref[Any]] = {}  # a reference calls back only while it is kept
+        self._leases: dict[int, weakref.ref[Any]] = {}  # A weak reference calls back only while it is kept.
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return self.tensor_and_array(shape, dtype)[0]
 
     def tensor_and_array(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, NDArray[Any]]:
-        """The same memory twice; see `as_array`. The array is valid while the tensor is held."""
+        """Return the same memory as a tensor and as an array. The array is valid while the tensor is held."""
         if self._pinned_for is not None:
             # torch's pinned allocator is a pool too, and the only one that knows which copies are still in flight.
             with torch.cuda.device(self._pinned_for):
@@ -48,14 +48,14 @@ class Buffers:
         return tensor if tensor.dtype == dtype else tensor.view(dtype), array
 
     def _returning(self, block: NDArray[np.uint8]) -> Callable[[object], object]:
-        """Runs no Python code: a Ctrl-C that came while the batch was being freed would be raised there, and lost."""
+        """Make a callback that runs no Python code, in which a Ctrl-C would be raised and then lost."""
         return partial(next, map(self._idle.append, [block]))
 
     def _take(self, size: int) -> NDArray[np.uint8]:
         for _ in range(len(self._idle)):
             try:
                 block = self._idle.popleft()
-            except IndexError:  # another thread was quicker
+            except IndexError:  # Another thread was quicker.
                 break
             if size <= len(block) <= 2 * size:
                 return block
@@ -69,5 +69,5 @@ class Buffers:
 def _array_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     try:
         return as_array(torch.empty(1, dtype=dtype, device="cpu")).dtype
-    except TypeError:  # complex32 and the like
+    except TypeError:  # NumPy has nothing like complex32.
         return np.dtype(f"i{dtype.itemsize}")

@@ -1,18 +1,21 @@
-"""The form in which a batch is handed over: its dtype, memory format and device."""
+"""The form in which a batch is handed over: its dtype, its memory format, its device and a pipeline stage's part."""
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, Literal
 
 import torch
 
 from feedline.errors import ConfigError
-from feedline.runtime.structure import like, map_tensors
-from feedline.runtime.upload import Upload, looked_up
+from feedline.ranks.topology import Topology
+from feedline.runtime.collation import like, map_tensors
 from feedline.util.threads import cached_property
 
 _DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64)}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+StagePart = Literal["all", "inputs", "targets", "nothing"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Delivery:
     channels_last: bool
     device: torch.device | None
     pinned_for: torch.device | None
-    pixel_table: torch.Tensor | None = None  # set if the first tensor travels as uint8, to be looked up in this
+    pixel_table: torch.Tensor | None = None  # If this is set, the first tensor travels as uint8 and is looked up here.
 
     @staticmethod
     def here(dtype: torch.dtype | None, channels_last: bool, device: torch.device | None, pin: bool) -> "Delivery":
@@ -41,7 +44,7 @@ class Delivery:
     def gpu(self) -> torch.device | None:
         return self.device if self.device is not None and self.device.type == "cuda" else None
 
-    def deliver(self, batch: Any, early: Upload | None = None) -> Any:
+    def deliver(self, batch: Any, early: "Upload | None" = None) -> Any:
         """`early` is an upload that was begun ahead of time, of this batch or of one that is no longer wanted."""
         if self.gpu is None:
             return self.move(self._convert_inputs(batch))
@@ -49,7 +52,7 @@ class Delivery:
         batch = self.move(upload.result())
         if self.pixel_table is not None:
             tensors = itertools.count()
-            batch = map_tensors(lambda each: each if next(tensors) else looked_up(each, self._table_on_gpu), batch)
+            batch = map_tensors(lambda each: each if next(tensors) else _looked_up(each, self._table_on_gpu), batch)
         # What the native path has not converted already is quicker to convert on the device.
         return self._convert_inputs(batch)
 
@@ -102,3 +105,77 @@ def parse_device(device: torch.device | str | int | None) -> torch.device | None
         return torch.device("cuda", device) if type(device) is int else torch.device(device)
     except (RuntimeError, TypeError):
         raise ConfigError(f'device={device!r} is not a device; use one such as "cuda", "cuda:1" or "cpu".') from None
+
+
+class Upload:
+    """Copies a batch to a GPU on a side stream, so that the copy overlaps the training step.
+
+    It starts at once. Only the calling thread touches the GPU, and that thread never waits for it.
+    """
+
+    def __init__(self, batch: Any, gpu: torch.device) -> None:
+        self.source = batch
+        self._gpu = gpu
+        self._copies: list[torch.Tensor] = []
+        side = _side_stream(gpu)
+        with torch.cuda.stream(side):
+            self._batch = map_tensors(self._copy, batch, "to")
+        self._copied = side.record_event()
+
+    def result(self) -> Any:
+        """Return the batch for use on the current stream. Anything but a plain, dense tensor is still where it was."""
+        current = torch.cuda.current_stream(self._gpu)
+        current.wait_event(self._copied)
+        for copy in self._copies:
+            copy.record_stream(current)  # Otherwise a later batch could overwrite it while the step still reads it.
+        return self._batch
+
+    def _copy(self, part: Any) -> Any:
+        if type(part) is not torch.Tensor or not part.is_cpu or part.layout != torch.strided:
+            return part
+        if part.is_nested or part.is_quantized or part.requires_grad:
+            return part
+        # torch's pinned allocator keeps the memory from reuse until the copy is done. It cannot pin an expanded tensor.
+        source = part if 0 in part.stride() else part.pin_memory()
+        self._copies.append(source.to(self._gpu, non_blocking=True))
+        return self._copies[-1]
+
+
+@cache
+def _side_stream(gpu: torch.device) -> torch.cuda.Stream:
+    """Each GPU has only one, since the allocator keeps separate memory for each stream."""
+    return torch.cuda.Stream(gpu)  # type: ignore[no-untyped-call]
+
+
+def _looked_up(pixels: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """Look up (N, C, H, W) pixels in `table`, keeping their memory format. Arithmetic would round differently."""
+    starts = torch.arange(0, table.numel(), 256, dtype=torch.int32, device=pixels.device)
+    places, values = (torch.empty_like(pixels, dtype=dtype) for dtype in (torch.int32, table.dtype))
+    torch.add(pixels, starts[:, None, None], out=places)
+    flat_places, flat_values = (each.as_strided((each.numel(),), (1,)) for each in (places, values))
+    torch.index_select(table.view(-1), 0, flat_places, out=flat_values)
+    return values
+
+
+def part_for(topology: Topology, split_stages: bool) -> StagePart:
+    """Say which part of each batch this rank's stage of the pipeline needs."""
+    if not split_stages or topology.pipeline_parallel == 1:
+        return "all"
+    if topology.pipeline_rank == 0:
+        return "inputs"
+    return "targets" if topology.pipeline_rank == topology.pipeline_parallel - 1 else "nothing"
+
+
+def keep_part(part: StagePart, batch: Any) -> Any:
+    if part in ("all", "nothing"):
+        return batch
+    if callable(own_method := getattr(batch, f"only_{part}", None)):
+        return own_method()
+    if not isinstance(batch, tuple | list) or len(batch) < 2:
+        raise ConfigError(
+            f"split_stages=True cannot tell inputs from targets in this {type(batch).__name__}; make each sample an "
+            "(input, target) pair, or give the batch only_inputs() and only_targets() methods."
+        )
+    inputs, *targets = batch
+    kept = [inputs, *[None] * len(targets)] if part == "inputs" else [None, *targets]
+    return like(batch, kept) if isinstance(batch, tuple) else tuple(kept)

@@ -20,17 +20,17 @@ _WINDOW_BLOCKS = 4
 class Blocks:
     size: int
     lanes: int
-    block: int  # samples
+    block: int  # A block has this many samples.
 
     @staticmethod
     def fitting(size: int, lanes: int, sample_bytes: int | None) -> "Blocks":
-        """Blocks of 1 to 2 MiB, but in a small source no longer than a lane unless that is very short."""
+        """Choose blocks of 1 to 2 MiB. In a small source they are no longer than a lane, or than 16 samples."""
         fit = max(1, _BLOCK_BYTES // max(1, sample_bytes or _USUAL_SAMPLE_BYTES))
         return Blocks(size, lanes, 1 << (min(fit, max(16, size // lanes)).bit_length() - 1))
 
     @property
     def round_length(self) -> int:
-        """Each this many positions, from an epoch's start, take one whole window of every lane."""
+        """The number of positions that it takes to read one whole window of every lane."""
         return self.lanes * self.block * _WINDOW_BLOCKS
 
     def describe(self) -> str:
@@ -46,7 +46,7 @@ class Blocks:
         return indices
 
     def _slots(self, positions: Indices, key: int) -> Indices:
-        """Where each position reads in the sequence of permuted blocks."""
+        """Find where each position reads in the sequence of permuted blocks."""
         depths, lanes = np.divmod(positions, self.lanes)
         shortest, longer_lanes = divmod(self.size, self.lanes)
         window = self.block * _WINDOW_BLOCKS
@@ -58,7 +58,7 @@ class Blocks:
 
     def _samples(self, slots: Indices, key: int) -> Indices:
         whole, rest = divmod(self.size, self.block)
-        gap = key % (whole + 1) * self.block  # where the short last block is put
+        gap = key % (whole + 1) * self.block  # The short last block is put here.
         in_short = (slots >= gap) & (slots < gap + rest)
         indices = whole * self.block + slots - gap
         blocks, offsets = np.divmod(np.where(slots < gap, slots, slots - rest)[~in_short], self.block)

@@ -17,13 +17,13 @@ _SECOND_MULTIPLIER = 0x94D049BB133111EB
 
 
 def derive(seed: int, purpose: str, *counters: int) -> int:
-    """A 64-bit key. Hashed, not added, so that seed 1 is not seed 0 one epoch later."""
+    """Make a 64-bit key. The parts are hashed and not added, so that seed 1 is not seed 0 one epoch later."""
     text = ":".join([str(seed), purpose, *map(str, counters)])
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def word(key: int, counter: int) -> int:
-    """Output number `counter` of the splitmix64 generator seeded with `key`."""
+    """Return output number `counter` of the splitmix64 generator seeded with `key`."""
     z = (key + _GAMMA * (counter + 1)) & _MASK
     z = ((z ^ (z >> 30)) * _FIRST_MULTIPLIER) & _MASK
     z = ((z ^ (z >> 27)) * _SECOND_MULTIPLIER) & _MASK
@@ -31,7 +31,7 @@ def word(key: int, counter: int) -> int:
 
 
 def words(key: int | Keys, counters: NDArray[np.integer]) -> Keys:
-    """`word` over arrays."""
+    """Compute `word` for whole arrays."""
     z: Keys = (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(_GAMMA) + np.asarray(key, np.uint64)
     z ^= z >> np.uint64(30)
     z *= np.uint64(_FIRST_MULTIPLIER)

@@ -22,17 +22,17 @@ class Picker(Protocol):
     def pick(self, draws: Indices, seed: int) -> Indices: ...
 
     def describe(self) -> str:
-        """Short, and saved in states."""
+        """Name the order in a few words, which are saved in states."""
 
 
 @dataclass(frozen=True)
 class Order:
-    size: int  # samples to choose from
-    length: int  # positions in an epoch
+    size: int  # There are this many samples to choose from.
+    length: int  # An epoch has this many positions.
     kind: Kind
     seed: int
-    repeats: float = 1  # each sample stands at this many positions in a row
-    picker: Picker | None = None  # for the orders that are more than `kind` says
+    repeats: float = 1  # Each sample stands at this many positions in a row.
+    picker: Picker | None = None  # Blocks, mixtures and weights need more than `kind`.
 
     def indices(self, epoch: int, positions: Indices) -> Indices:
         if self.repeats != 1:
@@ -52,12 +52,12 @@ class Order:
         return indices
 
     def describe(self) -> str:
-        """Saved in states, so a released wording must not change."""
+        """Name the order. States hold this text, so a released wording must not change."""
         kind = self.kind if self.length == self.size else f"{self.kind} from {self.size}"
         if self.picker is not None:
             kind = self.picker.describe()
         return kind if self.repeats == 1 else f"{kind}, repeats={self.repeats:.15g}"
 
     def keys(self, epoch: int, positions: Indices) -> Keys:
-        """The key from which everything random about each position's sample is drawn."""
+        """Return the key from which everything random about each position's sample is drawn."""
         return words(derive(self.seed, "sample", epoch), positions)

@@ -21,9 +21,9 @@ def permute(places: Indices, size: int, key: int) -> Indices:
 
 
 def permute_each(places: Indices, size: int, keys: Keys) -> Indices:
-    """Like `permute`, with a key, and so a permutation, for each place; or with one key for all."""
+    """Look up each place in the permutation that its own key selects. A single key serves all places."""
     bits = max((size - 1).bit_length(), _FEWEST_BITS)
-    round_keys = words(keys, np.arange(_ROUNDS)[:, np.newaxis])  # (rounds, keys)
+    round_keys = words(keys, np.arange(_ROUNDS)[:, np.newaxis])  # The shape is (rounds, keys).
     values = _feistel(places.astype(np.uint64), bits, round_keys)
     # The network permutes a power of two. Following a value's cycle back into range keeps it a bijection.
     outside = np.flatnonzero(values >= size)
@@ -47,7 +47,7 @@ def _feistel(values: Keys, bits: int, round_keys: Keys) -> Keys:
     left, right = values >> np.uint64(right_bits), values & np.uint64(2**right_bits - 1)
     for round_key in round_keys:
         shift = np.uint64(64 - left_bits)
-        if len(round_key) == 1 and 2**right_bits < len(right):  # quicker to hash each possible half once
+        if len(round_key) == 1 and 2**right_bits < len(right):  # It is quicker to hash each possible half once.
             mask = (words(round_key, np.arange(2**right_bits)) >> shift).take(right.view(np.int64))
         else:
             mask = words(round_key, right) >> shift

@@ -9,7 +9,8 @@ import numpy as np
 from feedline.sampling.keys import Keys
 from feedline.sampling.order import Indices, Order
 
-# "exact": each sample once. "even": the same, less those that do not divide over the ranks. "drop": whole steps only.
+# A tail is how an epoch ends. "exact" gives each sample once, "even" leaves out those that do not divide over the
+# ranks, "drop" leaves out a partial step, and "repeat" and "mask" add padding.
 Tail = Literal["exact", "even", "drop", "repeat", "mask"]
 
 # The order is computed for this many samples at a time, since NumPy's cost per call dwarfs a batch's worth of work.
@@ -20,18 +21,18 @@ class Step(NamedTuple):
     """One rank's share of one global batch."""
 
     epoch: int
-    begin: int  # the epoch's position before this step
-    end: int  # and after it; the epoch's length after the last step, whatever was dropped
-    steps_left: int  # after this one
+    begin: int  # The step covers the epoch's positions from here.
+    end: int  # It ends here. The last step ends at the epoch's length, even if samples were dropped.
+    steps_left: int  # This many steps follow this one.
     indices: Indices
     keys: Keys
-    real: int  # the samples after this many are filler
+    real: int  # The samples after this many are padding.
 
 
 @dataclass(frozen=True)
 class Plan:
     order: Order
-    batch_size: int  # per rank
+    batch_size: int  # This is one rank's share.
     rank: int
     ranks: int
     tail: Tail
@@ -41,22 +42,22 @@ class Plan:
         return self.batch_size * self.ranks
 
     def count(self, start: int = 0) -> int:
-        """The steps from position `start` to the end of the epoch; the same on every rank."""
+        """Count the steps from position `start` to the end of the epoch. Every rank has as many."""
         return -(-self._covered(start) // self.global_batch_size)
 
     def sample_count(self) -> int:
-        """The samples that this rank gets in a whole epoch, filler included."""
+        """Count the samples that this rank gets in a whole epoch, padding included."""
         return len(range(self.rank, self._covered(0), self.ranks))
 
-    def forces_filler(self, start: int) -> bool:
-        """Whether samples are repeated although the user did not ask for it."""
+    def forces_padding(self, start: int) -> bool:
+        """Tell whether samples are repeated although the user did not ask for it."""
         return self.tail == "exact" and start + self._covered(start) > self.order.length
 
     def position_after(self, start: int, steps: int) -> int:
         return self.order.length if steps >= self.count(start) else start + self._boundary(self._covered(start), steps)
 
-    def place_after(self, epoch: int, start: int, steps: int) -> tuple[int, int]:
-        """The epoch and position after one or more steps, which may reach into later epochs."""
+    def epoch_and_position_after(self, epoch: int, start: int, steps: int) -> tuple[int, int]:
+        """Return the epoch and position after one or more steps, which may reach into later epochs."""
         if steps <= self.count(start):
             return epoch, self.position_after(start, steps)
         whole_epochs, rest = divmod(steps - self.count(start) - 1, self.count())
@@ -68,7 +69,7 @@ class Plan:
         for first in range(0, count, chunk_steps):
             last = min(first + chunk_steps, count)
             begin, stop = start + self._boundary(covered, first), start + self._boundary(covered, last)
-            # Filler wraps round to the epoch's first positions.
+            # Padding wraps round to the epoch's first positions.
             positions = np.arange(begin + self.rank, stop, self.ranks, dtype=np.int64) % length
             indices, keys = self.order.indices(epoch, positions), self.order.keys(epoch, positions)
             taken = 0
@@ -82,7 +83,7 @@ class Plan:
                 begin, taken = end, share.stop
 
     def _covered(self, start: int) -> int:
-        """How many positions the steps from `start` cover: fewer than are left if some drop, more with filler."""
+        """Count the positions that the steps from `start` cover, less what is dropped and with any padding."""
         left, whole = self.order.length - start, self.global_batch_size
         if self.tail == "drop":
             return left - left % whole
@@ -96,7 +97,7 @@ class Plan:
         return left
 
     def _boundary(self, covered: int, steps: int) -> int:
-        """How many of the covered positions the first `steps` steps take."""
+        """Count how many of the covered positions the first `steps` steps take."""
         full_steps, rest = divmod(covered, self.global_batch_size)
         if steps == full_steps and 0 < rest < self.ranks:
             # The last step would leave some rank empty, so the one before gives up half of its samples.

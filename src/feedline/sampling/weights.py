@@ -42,8 +42,8 @@ class Quotas:
     """
 
     parts: tuple[Picker, ...]
-    starts: tuple[int, ...]  # of each part's indices
-    weights: tuple[int, ...]  # all positive
+    starts: tuple[int, ...]  # Each part's indices start here.
+    weights: tuple[int, ...]  # All of them are positive.
     length: int
 
     def describe(self) -> str:
@@ -108,13 +108,13 @@ class DistinctWeights:
         epochs, positions = np.divmod(draws, self._length)
         indices = np.empty_like(draws)
         for epoch in np.unique(epochs).tolist():
-            indices[epochs == epoch] = _race(self, derive(seed, "race", epoch))[positions[epochs == epoch]]
+            indices[epochs == epoch] = _draw_distinct(self, derive(seed, "race", epoch))[positions[epochs == epoch]]
         return indices
 
 
 @lru_cache(maxsize=2)
-def _race(picker: DistinctWeights, key: int) -> Indices:
-    """The indices in the order in which exponential clocks with their weights as rates ring."""
+def _draw_distinct(picker: DistinctWeights, key: int) -> Indices:
+    """Draw without replacement, by sorting exponential waiting times whose rates are the weights."""
     running = np.flatnonzero(picker._weights)
     times = -np.log1p(-_uniform(key, running)) / picker._weights[running]
     return running[np.argsort(times, kind="stable")[: picker._length]]

@@ -1,4 +1,4 @@
-"""Runs the user's code in worker processes, a batch each in turn."""
+"""The engine that runs the user's code in worker processes, which take turns to make whole batches."""
 
 import contextlib
 import io
@@ -13,18 +13,14 @@ from multiprocessing.reduction import ForkingPickler
 from queue import SimpleQueue
 from typing import Any
 
-import torch
-
 from feedline.errors import ConfigError, WorkerError
+from feedline.runtime.batching import BETWEEN_SAMPLES, name_batch
 from feedline.runtime.buffers import Buffers
-from feedline.runtime.engine import Pending
 from feedline.runtime.failures import Failure
-from feedline.runtime.made import Coming, Made
 from feedline.runtime.processes.channel import Channel
-from feedline.runtime.processes.handles import read_offsets
-from feedline.runtime.processes.worker import GRACE_SECONDS, Assignment, serve
-from feedline.runtime.samplewise import BETWEEN_SAMPLES, name_batch
-from feedline.runtime.work import Work
+from feedline.runtime.processes.worker import GRACE_SECONDS, Assignment, read_offsets, serve
+from feedline.runtime.torch_internals import storage_of
+from feedline.runtime.work import BatchFuture, BatchPromise, BatchResult, Work
 from feedline.sampling.plan import Step
 from feedline.storage.prefetch import PrefetchedBytes
 
@@ -41,14 +37,14 @@ class Processes:
         if multiprocessing.current_process().daemon:
             raise ConfigError("A daemonic process may not start workers of its own; use num_workers=0 here.")
         progress = context.RawArray("q", [BETWEEN_SAMPLES] * work.workers)
-        assignment = Assignment(work.dataset, work.collate_fn, work.worker_init_fn, work.stand_ins, progress)
+        assignment = Assignment(work.dataset, work.collate_fn, work.worker_init_fn, work.replace_from, progress)
         offsets = read_offsets(assignment.dataset) if context.get_start_method() == "fork" else {}
         buffers = Buffers(work.pinned_for)
-        self._workers: list[_Link] = []
+        self._workers: list[_WorkerHandle] = []
         try:
             for number in range(work.workers):
-                self._workers.append(_Link(work, context, assignment, number, offsets))
-            # Only now, so that the workers boot side by side and none is forked beside these threads.
+                self._workers.append(_WorkerHandle(work, context, assignment, number, offsets))
+            # The threads start only now, so that the workers boot side by side and none is forked beside a thread.
             for worker in self._workers:
                 worker.connect(buffers)
         except BaseException:
@@ -56,8 +52,8 @@ class Processes:
             raise
         self._turns = itertools.cycle(self._workers)
 
-    def submit(self, step: Step, supply: PrefetchedBytes | None) -> Coming:
-        return next(self._turns).request(step, supply)
+    def submit(self, step: Step, prefetched: PrefetchedBytes | None) -> BatchFuture:
+        return next(self._turns).request(step, prefetched)
 
     def close(self) -> None:
         for worker in self._workers:
@@ -67,17 +63,17 @@ class Processes:
             worker.end(deadline)
 
 
-class _Link:
+class _WorkerHandle:
     """The loader's side of one worker. Threads send and receive, so that only the wait for a batch ever blocks."""
 
     def __init__(self, work: Work, context: Any, assignment: Assignment, number: int, offsets: dict[int, int]) -> None:
         self._work, self._number, self._progress = work, number, assignment.progress
-        self._expected: SimpleQueue[tuple[Step, Pending] | None] = SimpleQueue()
+        self._expected: SimpleQueue[tuple[Step, BatchPromise] | None] = SimpleQueue()
         self._outbox: SimpleQueue[bytes | PrefetchedBytes | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
-        self._parcel = _Parcel(assignment, context.get_start_method())
+        self._pickled = _PickledAssignment(assignment, context.get_start_method())
         self.channel, theirs = Channel.open()
-        inherited = assignment if context.get_start_method() == "fork" else self._parcel
+        inherited = assignment if context.get_start_method() == "fork" else self._pickled
         arguments = theirs, inherited, number, work.workers, offsets
         self._process = context.Process(target=serve, args=arguments, name=f"feedline-{number}", daemon=True)
         with theirs:
@@ -88,56 +84,56 @@ class _Link:
                 raise
 
     def connect(self, buffers: Buffers) -> None:
-        if self._parcel.contents:
-            self._outbox.put(self._parcel.contents)
-            self._parcel.contents = b""
+        if self._pickled.contents:
+            self._outbox.put(self._pickled.contents)
+            self._pickled.contents = b""
         for job in self._send, lambda: self._receive(buffers):
             self._threads.append(threading.Thread(target=job, name=self._process.name, daemon=True))
             self._threads[-1].start()
 
-    def request(self, step: Step, supply: PrefetchedBytes | None) -> Coming:
-        pending = Pending()
-        self._expected.put((step, pending))
-        self._outbox.put(pickle.dumps((step, supply is not None), pickle.HIGHEST_PROTOCOL))
-        if supply is not None:
-            self._outbox.put(supply)
-        return Coming(lambda: pending.wait(self._work.timeout, lambda: self._busy_with(step, supply)), pending.peek)
+    def request(self, step: Step, prefetched: PrefetchedBytes | None) -> BatchFuture:
+        promise = BatchPromise()
+        self._expected.put((step, promise))
+        self._outbox.put(pickle.dumps((step, prefetched is not None), pickle.HIGHEST_PROTOCOL))
+        if prefetched is not None:
+            self._outbox.put(prefetched)
+        return promise.future(self._work.timeout, lambda: self._busy_with(step, prefetched))
 
     def end(self, deadline: float) -> None:
         self._expected.put(None)
         self._outbox.put(None)
         for thread in self._threads:
-            if thread.is_alive() and thread is not threading.current_thread():  # any thread may collect garbage
+            if thread.is_alive() and thread is not threading.current_thread():  # Any thread may collect garbage.
                 thread.join(2 * GRACE_SECONDS)
         self._process.join(max(0.0, deadline - time.monotonic()))
         if self._process.is_alive():
             self._process.kill()
             self._process.join(2 * GRACE_SECONDS)
         self.channel.close()
-        with contextlib.suppress(ValueError):  # stuck in the kernel, and will go when it can
+        with contextlib.suppress(ValueError):  # The process is stuck in the kernel, and will end when it can.
             self._process.close()
 
     def _send(self) -> None:
-        with contextlib.suppress(OSError):  # the receiver reports a dead worker, at that worker's batch
+        with contextlib.suppress(OSError):  # The receiver reports a dead worker when that worker's batch is due.
             while (data := self._outbox.get()) is not None:
                 if isinstance(data, PrefetchedBytes):
-                    self._send_supply(data)
+                    self._send_prefetched(data)
                 else:
                     self.channel.send_bytes(data)
-                del data  # or an idle thread would hold on to what was fetched
+                del data  # Otherwise an idle thread would hold on to what was fetched.
 
-    def _send_supply(self, supply: PrefetchedBytes) -> None:
-        parcel, pieces = supply.pack()
+    def _send_prefetched(self, prefetched: PrefetchedBytes) -> None:
+        parcel, pieces = prefetched.pack()
         self.channel.send_bytes(pickle.dumps(parcel, pickle.HIGHEST_PROTOCOL))
         self.channel.send_pieces(pieces)
 
     def _receive(self, buffers: Buffers) -> None:
         while (expected := self._expected.get()) is not None:
-            step, pending = expected
-            pending.settle(*self._answer(step, buffers))
-            del expected, pending  # or an idle thread would hold on to a batch
+            step, promise = expected
+            promise.settle(*self._answer(step, buffers))
+            del expected, promise  # Otherwise an idle thread would hold on to a batch.
 
-    def _answer(self, step: Step, buffers: Buffers) -> tuple[Made | None, BaseException | None]:
+    def _answer(self, step: Step, buffers: Buffers) -> tuple[BatchResult | None, BaseException | None]:
         try:
             self.channel.wait_unless_gone(self._process.is_alive)
             answer = self.channel.receive(buffers)
@@ -163,13 +159,13 @@ class _Link:
         )
         return WorkerError(f"Worker {self._number} {how} while working on {self._busy_with(step)}; {remedy}.")
 
-    def _busy_with(self, step: Step, supply: PrefetchedBytes | None = None) -> str:
-        stalled = None if supply is None else supply.stalled_sample()
+    def _busy_with(self, step: Step, prefetched: PrefetchedBytes | None = None) -> str:
+        stalled = None if prefetched is None else prefetched.stalled_sample()
         index = self._progress[self._number] if stalled is None else stalled
         return name_batch(step) if index == BETWEEN_SAMPLES else self._work.reader.name(index)
 
 
-class _Parcel:
+class _PickledAssignment:
     """Pickles the assignment while a process starts, as locks and shared values require, but keeps the result.
 
     multiprocessing would write it to a pipe, and wait for ever if the new process died before reading it.
@@ -194,14 +190,10 @@ class _Parcel:
 
 
 class _FrugalPickler(ForkingPickler):
-    """torch moves every tensor to /dev/shm, with a descriptor each. This does so only for large ones that fit."""
+    """torch moves every tensor to /dev/shm, with a descriptor each. This moves only large ones that fit."""
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided:
-            storage = value.untyped_storage()
-        elif isinstance(value, torch.TypedStorage):
-            storage = value._untyped_storage
-        else:
+        if (storage := storage_of(value)) is None:
             return NotImplemented
         if storage.is_shared() or _SMALLEST_SHARED <= storage.nbytes() < _free_shared_memory() // 2:
             return NotImplemented
@@ -212,4 +204,4 @@ def _free_shared_memory() -> int:
     try:
         return shutil.disk_usage("/dev/shm").free
     except OSError:
-        return 1 << 62  # no such folder, and no such limit
+        return 1 << 62  # A system without that folder has no such limit.

@@ -3,32 +3,32 @@
 import contextlib
 import fcntl
 import gc
+import io
+import itertools
 import multiprocessing
 import os
 import pickle
 import signal
 import socket
+import stat
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
 import torch
-from torch.utils.data._utils import collate as torch_collate
-from torch.utils.data._utils import worker as torch_worker
 
 from feedline.errors import WorkerError
+from feedline.runtime.batching import SampleBatcher, name_batch, seed_globals
 from feedline.runtime.buffers import Buffers
-from feedline.runtime.collate import stacker
+from feedline.runtime.collation import attributes, stacker
 from feedline.runtime.failures import Failure
-from feedline.runtime.made import Made
 from feedline.runtime.processes.channel import Channel
-from feedline.runtime.processes.handles import reopen
-from feedline.runtime.samplewise import Samplewise, name_batch
-from feedline.runtime.seeding import seed_globals
+from feedline.runtime.torch_internals import pose_as_worker
+from feedline.runtime.work import BatchResult
 from feedline.sampling.keys import derive
 from feedline.sampling.order import Order
 from feedline.sampling.plan import Step
@@ -36,7 +36,9 @@ from feedline.sources.adapters import reader_for
 from feedline.sources.protocol import Reader
 from feedline.storage.prefetch import PrefetchedBytes, using_prefetched
 
-GRACE_SECONDS = 0.25  # to finish up after the loader has hung up
+GRACE_SECONDS = 0.25  # A worker has this long to finish after the loader has hung up.
+_DESCRIPTORS = "/proc/self/fd"
+_SEARCH_DEPTH, _SEARCH_WIDTH = 5, 64
 
 
 @dataclass(frozen=True)
@@ -44,18 +46,18 @@ class Assignment:
     dataset: Any
     collate_fn: Callable[[list[Any]], Any] | None
     worker_init_fn: Callable[[int], None] | None
-    stand_ins: Order | None
-    progress: Any  # a shared array: the index that each worker is reading
+    replace_from: Order | None
+    progress: Any  # This shared array holds the index that each worker is reading.
 
 
 def serve(end: socket.socket, assignment: Assignment | None, number: int, count: int, offsets: dict[int, int]) -> None:
-    """Answer each step with its batch or a `Failure`. Without an `assignment`, it is the first message."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the loader's to handle
+    """Answer each step with its batch or a `Failure`. If `assignment` is None, it comes as the first message."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The loader handles Ctrl-C.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _die_with_parent()
-    gc.freeze()  # a collection would write to, and so copy, every inherited object
+    gc.freeze()  # A collection would write to every inherited object, and so copy its page.
     torch.set_num_threads(1)
-    reopen(offsets)
+    _reopen(offsets)
     channel = Channel(end)
     inbox: SimpleQueue[bytearray | None] = SimpleQueue()
     threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
@@ -63,17 +65,17 @@ def serve(end: socket.socket, assignment: Assignment | None, number: int, count:
     worker: _Worker | None = None
     with contextlib.suppress(ConnectionError):
         while source is not None and (message := inbox.get()) is not None:
-            step, has_supply = pickle.loads(message)
-            supply = None
-            if has_supply:
+            step, has_prefetched = pickle.loads(message)
+            prefetched = None
+            if has_prefetched:
                 if (parcel := inbox.get()) is None or (data := inbox.get()) is None:
                     break
-                supply = PrefetchedBytes.unpack(pickle.loads(parcel), data)
+                prefetched = PrefetchedBytes.unpack(pickle.loads(parcel), data)
             place = "the start of a worker"
             try:
                 worker = worker or _Worker(source, number, count, step)
                 place = f"sending the batch of {name_batch(step)}"
-                with using_prefetched(supply):
+                with using_prefetched(prefetched):
                     channel.send(worker.batch(step))
             except Exception as error:
                 channel.send(Failure.of(error, place, f"worker {number}"))
@@ -105,27 +107,26 @@ def _listen(channel: Channel, inbox: SimpleQueue[bytearray | None]) -> None:
 class _Worker:
     def __init__(self, source: Assignment | bytearray, number: int, count: int, first: Step) -> None:
         assignment = source if isinstance(source, Assignment) else _unpickle(source)
-        self._number, self._count, self._progress = number, count, assignment.progress
+        self._count = count
         self._epoch: int | None = None
         seed = derive(int(first.keys[0]), "worker", number) >> 1
         seed_globals(seed)
-        torch_worker._worker_info = torch_worker.WorkerInfo(
-            id=number, num_workers=count, seed=seed, dataset=assignment.dataset
-        )
         buffers = Buffers()
-        # So that a collate_fn that calls default_collate stays out of /dev/shm too.
-        torch_collate.default_collate_fn_map[torch.Tensor] = stacker(buffers)
+        # With this stacker, a collate_fn that calls default_collate stays out of /dev/shm too.
+        pose_as_worker(number, count, seed, assignment.dataset, stacker(buffers))
         if assignment.worker_init_fn is not None:
             assignment.worker_init_fn(number)
         self.reader: Reader = reader_for(assignment.dataset)
-        self._samplewise = Samplewise(self.reader, assignment.collate_fn, assignment.stand_ins, buffers)
+        self._batcher = SampleBatcher(
+            self.reader, assignment.collate_fn, assignment.replace_from, buffers, assignment.progress, number
+        )
 
-    def batch(self, step: Step) -> Made:
+    def batch(self, step: Step) -> BatchResult:
         if step.epoch != self._epoch:
             self._epoch = step.epoch
             self.reader.begin_epoch(step.epoch)
-        batch = self._samplewise.batch(step, self._progress, self._number)
-        if step.steps_left < self._count:  # this worker's last of the epoch
+        batch = self._batcher.batch(step)
+        if step.steps_left < self._count:  # This was the worker's last batch of the epoch.
             self.reader.end_epoch()
         return batch
 
@@ -139,3 +140,43 @@ def _unpickle(data: bytearray) -> Assignment:
             "imported, or use num_workers=0"
         ) from error
     return assignment
+
+
+def read_offsets(dataset: Any) -> dict[int, int]:
+    """Note the offset in each open file that a worker may read. Other files, such as logs, go on sharing theirs."""
+    held = set(_held_descriptors(dataset, _SEARCH_DEPTH, set()))
+    offsets = {}
+    for descriptor in map(int, os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ()):
+        with contextlib.suppress(OSError):
+            access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+            is_for_reading = access == os.O_RDONLY or (access == os.O_RDWR and descriptor in held)
+            if descriptor > 2 and is_for_reading and stat.S_ISREG(os.fstat(descriptor).st_mode):
+                offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+    return offsets
+
+
+def _reopen(offsets: Mapping[int, int]) -> None:
+    """Give this process its own offsets. Forked ones are shared, so a dataset that seeks would read wrong bytes."""
+    for descriptor, offset in offsets.items():
+        with contextlib.suppress(OSError):
+            # Another thread may have closed the file before the fork, and its number gone to something else.
+            if stat.S_ISREG(os.fstat(descriptor).st_mode):
+                flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+                own = os.open(f"{_DESCRIPTORS}/{descriptor}", flags)
+                os.lseek(own, offset, os.SEEK_SET)
+                os.dup2(own, descriptor, inheritable=os.get_inheritable(descriptor))
+                os.close(own)
+
+
+def _held_descriptors(value: Any, depth: int, seen: set[int]) -> Iterator[int]:
+    if isinstance(value, io.IOBase):
+        with contextlib.suppress(OSError, ValueError):
+            yield value.fileno()
+    elif depth and id(value) not in seen:
+        seen.add(id(value))
+        if isinstance(value, list | tuple):
+            parts = itertools.islice(value, _SEARCH_WIDTH)
+        else:
+            parts = itertools.islice((value if isinstance(value, dict) else attributes(value)).values(), _SEARCH_WIDTH)
+        for part in parts:
+            yield from _held_descriptors(part, depth - 1, seen)

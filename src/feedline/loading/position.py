@@ -1,0 +1,175 @@
+"""Where a loader stands, and the saved form of that.
+
+Each iterator has a `Pass`, which holds its own position and commits it to the loader's `Cursor` as a batch is handed
+over. Nothing else moves the cursor, apart from `set_epoch` and `seek`, which the user asks for.
+"""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from feedline.errors import StateError
+from feedline.sampling.order import Order
+
+VERSION = 1
+# A second iterator that takes more batches than this in a row is no longer a peek, but the new training loop.
+LONGEST_PEEK = 4
+
+_REMEDIES = {
+    "length": "use the same data",
+    "source": "use the same files, labels and subset",
+    "order": "pass the same shuffle, repeats, lanes, weights and sampler",
+    "seed": "pass the same seed",
+}
+
+
+class Position(NamedTuple):
+    epoch: int
+    offset: int = 0  # This many of the epoch's samples have been handed over, on all ranks together.
+    is_at_end: bool = False  # The epoch is finished, however long the source has become since.
+
+
+class Cursor:
+    """A loader's position, and where its next pass starts. They differ after a `break`, which restarts the epoch."""
+
+    def __init__(self, epoch: int) -> None:
+        self.start = self._committed = Position(epoch)
+        self.restarts = 0  # The epoch at `start` was left unfinished and begun again this many times.
+        self._has_begun = False
+        self._was_set = False  # `set_epoch` chose `start`, and no pass has begun since.
+        self._loaded: Position | None = None  # `set_epoch` keeps this position until its epoch is finished.
+        # A running pass compares these with what it saw earlier, to notice calls that were made inside the loop.
+        self._seeks = self._epochs_set = 0
+        self._last_seek = self.start
+        # These are the pass that committed last, and one that has handed over batches since without committing.
+        self._loop: weakref.ref[Pass] | None = None
+        self._peek: weakref.ref[Pass] | None = None
+
+    @property
+    def position(self) -> Position:
+        """The position after the last batch that the training loop was handed."""
+        # If a second iterator is held and has overtaken the first, then it is the first that was the peek.
+        peek, committed = _if_open(self._peek), self._committed
+        is_ahead = peek is not None and peek.position.epoch == committed.epoch and peek.position > committed
+        return peek.position if peek is not None and is_ahead else committed
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._loaded is not None and self._loaded.epoch != epoch:
+            self._loaded = None
+        self._committed, self._peek = self._loaded or Position(epoch), None
+        self._start_at(self._committed)
+        self._was_set = True
+        self._epochs_set += 1
+
+    def seek(self, position: Position) -> None:
+        """Go to `position`. Passes start there until its epoch is finished or another epoch is set."""
+        # If the script has asked for this very epoch, it gets an empty pass, so that no epoch is run twice.
+        moves_on = position.is_at_end and not (self._was_set and self.start.epoch == position.epoch)
+        self._committed = self._loaded = self._last_seek = position
+        self._peek = None
+        self._start_at(Position(position.epoch + 1) if moves_on else position)
+        self._seeks += 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_committed": self.position, "_loop": None, "_peek": None}
+
+    def _start_at(self, position: Position) -> None:
+        self.start, self._has_begun, self.restarts = position, False, 0
+
+
+class Pass:
+    """One iterator's own position. Only the iterator holds it, so the cursor can tell when the iterator is dropped."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        cursor.restarts += cursor._has_begun
+        cursor._has_begun, cursor._was_set = True, False
+        self._cursor, self._seeks_seen, self._epochs_set_seen = cursor, cursor._seeks, cursor._epochs_set
+        self.position = cursor.start
+        self.is_finished = False  # The pass has no more batches.
+        self.is_open = True  # Its loop is still running, because it has raised neither StopIteration nor an error.
+        self._batches = self._batches_as_peek = 0
+
+    def follow_seek(self) -> None:
+        """Apply a seek that was made inside the loop. One that lands in another epoch finishes this pass."""
+        cursor = self._cursor
+        if self.is_finished or self._seeks_seen == cursor._seeks:
+            return
+        if cursor._last_seek.epoch == self.position.epoch:
+            self._seeks_seen, self.position = cursor._seeks, cursor._last_seek
+        else:
+            self.is_finished = True
+
+    def commit(self, offset: int, is_last: bool, batches: int = 1) -> None:
+        """Move to `offset`, and take the loader along unless this pass is a peek inside another one's loop."""
+        cursor, this = self._cursor, weakref.ref(self)
+        position, following = Position(self.position.epoch, offset, is_last), Position(self.position.epoch + 1)
+        in_a_row = self._batches_as_peek + 1 if _if_open(cursor._peek) is self else 1
+        is_peek = _if_open(cursor._loop) not in (None, self) and in_a_row <= LONGEST_PEEK and not is_last
+        # Nothing below calls a function, where a Ctrl-C could be raised after the batch has been counted.
+        self.position, self.is_finished, self.is_open, self._batches_as_peek = position, is_last, True, in_a_row
+        self._batches += batches
+        if is_peek:
+            cursor._peek = this
+            return
+        cursor._committed, cursor._loop, cursor._peek = position, this, None
+        if is_last and self._epochs_set_seen == cursor._epochs_set:  # A later `set_epoch` must not be undone.
+            cursor.start, cursor._has_begun, cursor.restarts = following, False, 0
+        if is_last and self._batches > 1:  # A single batch may have been a peek.
+            cursor._loaded = None
+
+    def stop(self) -> None:
+        """Note that the iterator has raised StopIteration, which shows that it was no peek."""
+        if self._seeks_seen == self._cursor._seeks:
+            self._cursor._loaded = None
+        self._seeks_seen, self.is_open = -1, False
+
+
+def _if_open(reference: "weakref.ref[Pass] | None") -> Pass | None:
+    found = None if reference is None else reference()
+    return found if found is not None and found.is_open else None
+
+
+def save_state(position: Position, order: Order, source: str) -> dict[str, Any]:
+    """Make a loader's state.
+
+    The keys are fixed for good. `torch.distributed.checkpoint` uses a fresh loader's state as a template, so a key
+    that was added later would make every older checkpoint unreadable.
+    """
+    return {
+        "version": VERSION,
+        "epoch": position.epoch,
+        "position": order.length if position.is_at_end else position.offset,
+        "length": order.length,
+        "source": source,
+        "order": order.describe(),
+        "seed": order.seed,
+    }
+
+
+def read_state(state: Any, order: Order, source: str) -> Position:
+    """Return the position that `state` records, after checking that it means the same batches here."""
+    if not isinstance(state, Mapping):
+        raise StateError(f"The state is a {type(state).__name__}; pass the dict that Loader.state_dict() returned.")
+    if state.get("version", VERSION) != VERSION:
+        raise StateError(
+            f"The state has version {state['version']!r} and this Feedline reads version {VERSION}; upgrade Feedline."
+        )
+    ours = save_state(Position(0), order, source)
+    if missing := [key for key in ours if key not in state]:
+        raise StateError(f"The state lacks {', '.join(missing)}; pass the dict that Loader.state_dict() returned.")
+    if differences := [
+        f"{key} was {state[key]!r} and is now {ours[key]!r} ({remedy})"
+        for key, remedy in _REMEDIES.items()
+        if state[key] != ours[key]
+    ]:
+        raise StateError(
+            f"The state is from another loader: {'; '.join(differences)}. "
+            "To go on with this one from the start of an epoch, call set_epoch instead."
+        )
+    epoch, position = state["epoch"], state["position"]
+    if type(epoch) is not int or type(position) is not int or epoch < 0 or not 0 <= position <= order.length:
+        raise StateError(
+            f"The state has epoch={epoch!r} and position={position!r}, but both must be whole numbers from 0, and the "
+            f"position at most {order.length}; load it as Loader.state_dict() returned it."
+        )
+    return Position(epoch, position, position == order.length)

@@ -1,0 +1,29 @@
+"""Each test fails if torch changes a private part that Feedline leans on."""
+
+import torch
+from support.forked import Forked
+from torch.utils.data import default_collate, get_worker_info
+
+from feedline.runtime import torch_internals
+
+
+def test_posing_as_a_worker_reaches_torchs_public_functions():
+    def seen():
+        torch_internals.pose_as_worker(1, 3, 7, "data", lambda tensors, collate_fn_map: len(tensors))
+        info = get_worker_info()
+        return info.id, info.num_workers, info.seed, info.dataset, default_collate([{"x": torch.ones(1)}] * 2)
+
+    assert Forked(seen).result() == (1, 3, 7, "data", {"x": 2})
+
+
+def test_collate_follows_the_rules_that_it_is_given_into_containers():
+    rules = {**torch_internals.default_collate_fn_map, str: lambda texts, collate_fn_map: "".join(texts)}
+    numbers, text = torch_internals.collate([(1, "a"), (2, "b")], collate_fn_map=rules)
+    assert (numbers.tolist(), text) == ([1, 2], "ab")
+
+
+def test_the_storage_in_a_tensors_pickle_leads_to_its_memory():
+    tensor = torch.ones(5)
+    in_pickle = tensor.__reduce_ex__(5)[1][0]
+    assert torch_internals.storage_of(in_pickle).data_ptr() == torch_internals.storage_of(tensor).data_ptr()
+    assert torch_internals.storage_of([1]) is None
