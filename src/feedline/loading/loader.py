@@ -198,7 +198,10 @@ class Loader(Generic[_Sample]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_workers": Workers()}  # A copy starts with nothing running.
+        return {name: value for name, value in vars(self).items() if name != "_workers"}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes, _workers=Workers())  # A copy starts with nothing running.
 
     def _plan(self) -> Plan:
         return self._epochs.plan(self._synced_cursor().start.epoch)

@@ -1,7 +1,6 @@
 """The engines that work in the trainer's own process: on the caller's thread, or on threads that release the GIL."""
 
 import threading
-import time
 from queue import SimpleQueue
 
 from feedline.runtime.batching import NativeBatch, SampleBatcher, globals_restored, name_batch
@@ -10,10 +9,9 @@ from feedline.runtime.work import BatchFuture, BatchPromise, BatchResult, Work
 from feedline.sampling.plan import Step
 from feedline.sources.protocol import CurrentSample
 from feedline.storage.prefetch import PrefetchedBytes, using_prefetched
+from feedline.util.threads import join_briefly
 
 _SHORTEST_RUN = 8  # In a shorter run, the turn with the GIL would be a large part of the cost.
-# A thread in a stalled read cannot be stopped. After this long it is left behind, and it ends when the read does.
-_PATIENCE_SECONDS = 1.0
 
 
 class Inline:
@@ -82,10 +80,7 @@ class Threads:
         self._closed = True
         for _ in self._threads:
             self._runs.put(None)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        for thread in self._threads:
-            if thread is not threading.current_thread():  # The garbage collector may call this from any thread.
-                thread.join(max(0.0, deadline - time.monotonic()))
+        join_briefly(self._threads)  # A thread in a stalled read cannot be stopped, and ends when the read does.
 
     def _serve(self) -> None:
         while (run := self._runs.get()) is not None:

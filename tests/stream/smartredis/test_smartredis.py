@@ -385,6 +385,6 @@ def test_the_manuals_examples_run(database):
     producer, names = Producer(database.name), {}
     producer.publish(sample_name="samples", target_name="targets", num_classes=200)
     producer.put_numbered(0, 70, 200)
-    for example in examples(TESTS.parent / "docs/smartsim.md"):
+    for example in examples(TESTS.parent / "docs/guides/smartsim.md"):
         exec(example.replace("training_data", database.name), names)
     assert (names["classes"], names["samples"].shape, names["state"]["epoch"]) == (200, (64, 3), 2)
