@@ -31,6 +31,7 @@ def contents(root):
     return {path: path.stat().st_mtime_ns for path in [root, *root.rglob("*")]}
 
 
+@pytest.mark.slow
 def test_it_learns_resumes_exactly_compares_rates_and_leaves_nothing_behind(cache, tmp_path):
     result = run("demo", TMPDIR=str(tmp_path))
     assert (result.returncode, result.stderr) == (0, "")
@@ -45,6 +46,7 @@ def test_it_learns_resumes_exactly_compares_rates_and_leaves_nothing_behind(cach
     assert not list(tmp_path.glob("feedline*"))
 
 
+@pytest.mark.slow
 def test_a_handful_of_images_works_untouched_and_claims_no_accuracy(tmp_path):
     root = write_folder(tmp_path / "[bold] images", 3)
     before = contents(root)

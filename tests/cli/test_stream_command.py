@@ -1,23 +1,18 @@
-"""`feedline stream`, and examples/online_surrogate.py."""
+"""`feedline stream`, on a real Redis server."""
 
 import json
 import re
-import signal
 import subprocess
 import sys
-import time
 import warnings
-from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
-from support.redis_servers import RedisServer, program, wait_until
+from support.redis_servers import RedisServer
 
 import feedline
 from feedline.cli import main
 
-EXAMPLE = Path(__file__).parents[2] / "examples/online_surrogate.py"
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from feedline.cli import main; main()"
 
 
@@ -88,33 +83,3 @@ def test_failures_are_one_line_without_the_password(server, show):
     assert "There is no stream 'nothing'" in show(server.url, "nothing", code=1)
     assert "check the URL's user and password" in show(server.url.replace("hunter2", "hunter22"), code=1)
     assert "not of the form" in show(server.url.replace("redis:", "http:"), code=1)
-
-
-def test_the_example_learns(tmp_path):
-    program("redis-server")
-    command = [sys.executable, EXAMPLE, "--chunks=20"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as example:
-        try:
-            output = example.communicate(timeout=280)[0]
-        finally:
-            example.terminate()
-    assert example.returncode == 0
-    first, *_, last = map(float, re.findall(r"held-out error ([\d.]+)", output))
-    assert "the stream has ended" in output
-    assert last < first / 10
-    assert not list(tmp_path.iterdir())
-
-
-def test_ctrl_c_stops_everything_that_the_example_started():
-    program("redis-server")
-    with subprocess.Popen([sys.executable, EXAMPLE], stderr=subprocess.PIPE) as example:
-        try:
-            launcher = psutil.Process(example.pid)
-            wait_until(lambda: len(launcher.children()) == 5, "the server, the solvers and the ranks run")
-            time.sleep(0.2)
-            started = launcher.children(recursive=True)
-            example.send_signal(signal.SIGINT)
-            assert (example.communicate(timeout=60)[1], example.returncode) == (b"", 130)
-        finally:
-            example.terminate()
-    assert not [process for process in started if process.is_running()]

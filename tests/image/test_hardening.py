@@ -76,6 +76,7 @@ def test_a_disk_that_takes_no_more_leaves_nothing_half_written(source, right, ca
     assert stored(cache)
 
 
+@pytest.mark.slow
 def test_a_job_killed_at_any_point_of_writing_the_cache_spoils_no_other(source, right, tmp_path, monkeypatch):
     def job(cache, fatal):
         changes = itertools.count()

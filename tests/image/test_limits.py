@@ -104,6 +104,7 @@ def array_that_claims_a_terabyte():
     return file.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("extension", "contents", "cause"),
     [
@@ -155,6 +156,7 @@ def test_a_lack_of_memory_is_named_and_gets_no_stand_in(path):
     assert f"{path}: MemoryError" in refusal(lambda: first_of(source, on_error="replace"))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_a_photo_of_100_megapixels_loads_without_a_warning(path):
     picture(0, 120, 84).resize((12000, 8400), Image.NEAREST).save(path)

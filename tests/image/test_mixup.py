@@ -48,6 +48,7 @@ def test_targets_say_how_much_of_each_image_is_there(mode, count, dtype):
     assert count == 1 or (torch.stack([targets.max(1).values for _, targets in batches]) < 0.7).any(0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -14,6 +14,9 @@ from pathlib import Path
 import pytest
 from support.redis_servers import place, redis_server  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
+
 ROOT = Path(__file__).parents[2]
 JUNK = ["src/feedline/_native.stale.so", "src/feedline/__pycache__/x.pyc", "build/x.o", "dist/x.whl", ".venv/x.py"]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]

@@ -4,9 +4,13 @@ import re
 import subprocess
 
 import psutil
+import pytest
 import torch
 from support.arrays import fashion_mnist
 from support.common import TESTS, eventually, job_environment, torchrun, torchrun_command
+
+pytestmark = pytest.mark.slow
+
 
 EXAMPLE = TESTS.parent / "examples/mnist_ddp.py"
 STEPS_PER_EPOCH = 60_000 // 256

@@ -20,6 +20,8 @@ from feedline import Tars
 from feedline.errors import ConfigError
 from feedline.storage import Storage, StorageError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def options():

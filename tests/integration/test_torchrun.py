@@ -2,9 +2,12 @@
 
 import re
 
+import pytest
 import torch
 from support.common import TESTS, interleave, torchrun
 from support.jobs import checkpointed, ddp_images
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_ddp_job_resumed_on_two_ranks_and_again_on_one_equals_one_unbroken_process(folder, tmp_path):

@@ -2,7 +2,6 @@
 
 import copy
 import runpy
-import shutil
 import subprocess
 import sys
 
@@ -13,7 +12,16 @@ import torch
 from hydra.utils import instantiate
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.tuner import Tuner
-from support.common import MEAN, STD, TESTS, augment, eventually, job_environment, rows, running, write_folder
+from support.common import (
+    MEAN,
+    STD,
+    TESTS,
+    augment,
+    eventually,
+    rows,
+    running,
+    write_imagenet,
+)
 from support.jobs.lightning_runs import PLAIN, Learner, Model, data_module, evaluated, fit, source, trainer_for
 from torch.utils.data import DataLoader, DistributedSampler
 from torchvision import datasets
@@ -27,10 +35,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    """Twelve classes of one image; validation lacks the first three."""
-    root = tmp_path_factory.mktemp("imagenet")
-    shutil.copytree(write_folder(root / "train", 12), root / "val", ignore=shutil.ignore_patterns("00[012]"))
-    return root
+    return write_imagenet(tmp_path_factory.mktemp("imagenet"))
 
 
 def labels_of(loader):
@@ -248,12 +253,6 @@ def test_hydra_and_lightnings_command_line_build_the_modules(root, tmp_path, mon
     data = {"train": {"class_path": "feedline.Fake", "init_args": {"length": 6, "shape": [2]}}, "batch_size": 4}
     cli = LightningCLI(Configured, DataModule, args={"data": data | {"drop_last": True}}, run=False, **options)
     assert len(cli.datamodule.train_dataloader()) == 1
-
-
-def test_a_module_that_was_used_is_pickled_to_spawned_ranks(root, tmp_path):
-    command = [sys.executable, TESTS / "support/jobs/lightning_spawn.py", root, tmp_path]
-    job = subprocess.run(command, env=job_environment(), capture_output=True, text=True, timeout=200)
-    assert job.returncode == 0, job.stderr
 
 
 def test_the_example_trains_from_its_file_and_resumes_exactly(root, tmp_path, monkeypatch, capsys):

@@ -1,13 +1,11 @@
 """A resumed run has the samples, augmentations and final weights of one that was never stopped."""
 
 import json
-from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
 import torch
-from support.common import TESTS, rows, torchrun
-from support.jobs import accelerated
+from support.common import TESTS, rows
 from support.jobs import lightning_runs as runs
 from support.jobs.lightning_runs import PLAIN, SETTINGS, assert_resumes, bare_loaders, data_module, fit
 
@@ -185,23 +183,3 @@ def test_a_damaged_state_is_refused(change, message):
         module.load_state_dict(module.state_dict() | change)
     with pytest.raises(feedline.StateError, match="lacks version, loader"):
         module.load_state_dict({})
-
-
-def test_lightning_and_accelerate_resume_on_two_ranks_and_between_one_and_two(folder, tmp_path):
-    (tmp_path / "images").mkdir()
-    for split in ("train", "val"):
-        (tmp_path / "images" / split).symlink_to(folder)
-    makers = runs.makers(tmp_path)
-    cases = [("module", name) for name in SETTINGS] + [("bare", "plain"), ("bare", "limited"), ("images", "plain")]
-    alone = {case: fit(makers[case[0]](), folder=Path(tmp_path, "one", *case), **SETTINGS[case[1]]) for case in cases}
-    torch.save(alone, tmp_path / "one-rank")
-    accelerated_alone = accelerated.train(tmp_path / "accelerate-one")
-    torch.save(accelerated_alone, tmp_path / "accelerate-one-rank")
-
-    assert torchrun(2, TESTS / "support/jobs/lightning_runs.py", tmp_path).count("rank passed") == 2
-
-    for (kind, name), together in torch.load(tmp_path / "two-ranks").items():
-        assert_resumes(alone[kind, name], makers[kind], runs.second_epoch(together), **SETTINGS[name])
-    for saved_by in ("accelerate-one", "accelerate-two"):
-        accelerated.assert_resumes(accelerated_alone, tmp_path / saved_by)
-    assert accelerated.evaluated(9) == list(range(9))

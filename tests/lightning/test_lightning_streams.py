@@ -44,7 +44,11 @@ def module_for(address, mode, batch_size=4, **splits):
     return DataModule(feedline.RedisStream(*address, mode=mode, timeout=20), batch_size=batch_size, **splits)
 
 
-@pytest.mark.parametrize("options", [{}, {"limit_train_batches": 2}, {"max_steps": 99}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, *(pytest.param(each, marks=pytest.mark.slow) for each in ({"limit_train_batches": 2}, {"max_steps": 99}))],
+    ids=str,
+)
 @pytest.mark.parametrize("splits", [{}, {"val": feedline.Arrays(torch.ones(3, 3), torch.arange(3))}], ids=["", "val"])
 def test_each_sample_is_trained_on_once_through_any_resume_and_fit_ends_with_the_stream(
     place, tmp_path, options, splits

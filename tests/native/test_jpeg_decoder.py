@@ -210,6 +210,7 @@ def mutated(data, chance):
     return bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", range(12))
 def test_mutated_jpegs_behave_as_in_pillow(tmp_path, monkeypatch, seed):

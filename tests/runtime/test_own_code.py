@@ -56,6 +56,7 @@ def count_reads(counter, flag, index):
     return index
 
 
+@pytest.mark.slow
 def test_what_the_user_shares_with_spawned_workers_stays_shared():
     context = multiprocessing.get_context("spawn")
     counter, flag = context.Value("i", 0), torch.zeros(4).share_memory_()

@@ -1,9 +1,6 @@
 """Workers that fail, stall or are interrupted, and machines with little to spare."""
 
-import contextlib
 import os
-import signal
-import subprocess
 import sys
 import threading
 from functools import partial
@@ -12,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support.common import TESTS, augment, eventually, job_environment, listed, running, write_folder
+from support.common import augment, eventually, listed, running, stalling_folder, write_folder
 from support.user_code import Calls, at_five, die, stall
 from torchvision import transforms as T
 
@@ -107,14 +104,6 @@ def test_a_stalled_worker_times_out_naming_the_sample():
         list(Loader(Calls(10**6, partial(at_five, stall)), 50_000, num_workers=2, timeout=2))
 
 
-def stalling_folder(root):
-    """Reading sample 5 waits for ever."""
-    write_folder(root, 8, size=(30, 30))
-    (root / "005/image.jpg").unlink()
-    os.mkfifo(root / "005/image.jpg")
-    return root
-
-
 def test_a_stalled_file_times_out_naming_its_path(tmp_path):
     loader = Loader(feedline.ImageFolder(stalling_folder(tmp_path), augment()), 8, timeout=2)
     with pytest.raises(feedline.WorkerError, match=r"Timed out .* sample 5 .*005/image\.jpg"):
@@ -125,56 +114,6 @@ def test_a_stalled_file_times_out_naming_its_path(tmp_path):
 def test_a_timeout_without_workers_says_that_it_has_no_effect():
     with pytest.warns(feedline.FeedlineWarning, match="no effect"):
         list(Loader(range(4), 2, num_workers=0, timeout=1))
-
-
-@contextlib.contextmanager
-def stuck_job(way, folder):
-    command = [sys.executable, TESTS / "support/jobs/stuck.py", way, folder]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=job_environment(), start_new_session=True, **pipes) as job:
-        try:
-            assert job.stdout.readline() == "stuck\n"
-            threading.Event().wait(0.5)
-            yield job, psutil.Process(job.pid).children(recursive=True)
-        finally:
-            job.kill()
-
-
-def is_gone(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
-
-
-@pytest.mark.parametrize("way", ["scan", "decode", "stalled file", "own code"])
-def test_ctrl_c_ends_the_job_with_one_traceback_and_no_children(folder, tmp_path, way):
-    with stuck_job(way, stalling_folder(tmp_path) if way == "stalled file" else folder) as (job, children):
-        os.killpg(job.pid, signal.SIGINT)
-        errors = job.communicate(timeout=60)[1]
-    assert (job.returncode, errors.count("Traceback")) == (-signal.SIGINT, 1), errors
-    assert errors.endswith("KeyboardInterrupt\n")
-    assert all(map(is_gone, children))
-
-
-def test_workers_follow_a_killed_job_and_the_next_run_needs_no_clean_up(folder):
-    with stuck_job("own code", folder) as (job, children):
-        job.kill()
-    assert len(children) >= 2
-    assert eventually(lambda: all(map(is_gone, children)))
-    with stuck_job("decode", folder):
-        pass
-    with stuck_job("decode", folder) as (other_job, _):
-        assert len(list(Loader(feedline.ImageFolder(folder, augment()), 8))) == 4
-        assert other_job.poll() is None
-
-
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_a_tiny_dev_shm_and_a_low_file_limit_are_enough(method):
-    with_own_shm = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64k tmpfs /dev/shm && exec "$@"', "sh"]
-    if sys.platform != "linux" or subprocess.run([*with_own_shm, "true"], capture_output=True).returncode:
-        pytest.skip("needs the right to mount a private /dev/shm")
-    command = [*with_own_shm, sys.executable, TESTS / "support/jobs/cramped.py", method]
-    assert subprocess.run(command, capture_output=True, text=True).stdout == f"{200 * (2**18 + 2)}\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory accounts")

@@ -140,6 +140,7 @@ def test_a_snapshot_outside_a_loader_says_when_it_was_trimmed(place):
         stream[0]
 
 
+@pytest.mark.slow
 def test_memory_is_flat_in_reader_and_server_over_a_hundred_windows(monkeypatch):
     monkeypatch.setattr(lease, "SECONDS", 6000)  # a renewal would open one more connection, with its buffer
     with RedisServer() as server:

@@ -1,6 +1,7 @@
 """Data and checks that several test modules share."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -39,6 +40,20 @@ def write_folder(root, count, size=None):
         folder.mkdir(parents=True)
         width, height = size or (40 + 7 * (number % 9), 36 + 11 * (number % 5))
         picture(number, width, height).save(folder / "image.jpg", quality=90, subsampling=number % 3)
+    return root
+
+
+def write_imagenet(root):
+    """Write twelve classes of one image each. The validation split lacks the first three."""
+    shutil.copytree(write_folder(root / "train", 12), root / "val", ignore=shutil.ignore_patterns("00[012]"))
+    return root
+
+
+def stalling_folder(root):
+    """Write a folder of images in which reading sample 5 waits for ever."""
+    write_folder(root, 8, size=(30, 30))
+    (root / "005/image.jpg").unlink()
+    os.mkfifo(root / "005/image.jpg")
     return root
 
 

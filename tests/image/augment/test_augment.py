@@ -115,6 +115,7 @@ MANY_RESULTS = {
 }
 
 
+@pytest.mark.slow
 @both_versions
 @pytest.mark.parametrize("name", MANY_RESULTS)
 def test_an_augmentation_draws_as_torchvision_does(T, name):

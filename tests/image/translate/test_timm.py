@@ -234,6 +234,7 @@ def test_timm_is_not_imported_to_recognise_its_objects(monkeypatch):
     assert not recognize(transform).rest
 
 
+@pytest.mark.slow
 def test_a_pretrained_resnet_scores_the_same_as_through_timms_transform(real_data):
     try:
         model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()

@@ -32,6 +32,7 @@ def test_batches_and_attributes_equal_torchvisions(tmp_path, name, train, transf
     assert reader_for(ours).fingerprint() == reader_for(theirs).fingerprint()
 
 
+@pytest.mark.slow
 def test_the_real_files_give_torchvisions_batches_and_a_pinned_fingerprint(tmp_path):
     raw = tmp_path / "FashionMNIST/raw"
     raw.mkdir(parents=True)

@@ -255,6 +255,7 @@ def test_it_polls_where_tracking_is_refused_and_survives_a_restart(database, mon
         assert begun + rest.result() == [4, 5, 6, 7]
 
 
+@pytest.mark.slow
 def test_a_cluster_is_read_and_waited_on(database, monkeypatch):
     monkeypatch.setattr(smartredis_watch, "LONGEST_BLOCK", 1000)
     with cluster_with_stand_in() as (nodes, addresses), ThreadPoolExecutor() as pool:

@@ -80,6 +80,7 @@ def test_without_redis_py_the_error_names_the_extra(place, monkeypatch):
         feedline.StreamWriter(*place)
 
 
+@pytest.mark.slow
 def test_a_cluster_serves_streams_on_all_its_nodes_through_any_one_and_survives_a_nodes_restart():
     with cluster_of_three(password=SECRET, persistent=True) as nodes:
         names = ["a", "b", "c"]
@@ -103,6 +104,7 @@ def test_a_connection_lost_in_a_download_is_survived(place, redis_server):
         assert (seen + epoch_of(batches), relay.lose_reply) == (list(range(12)), False)
 
 
+@pytest.mark.slow
 def test_a_persistent_server_killed_under_a_writer_and_a_reader_loses_and_doubles_nothing():
     with RedisServer(persistent=True) as server:
         place, seen = (server.url, "heat"), []
