@@ -75,7 +75,7 @@ def test_of_four_processes_that_start_at_once_one_fetches(mirror, tmp_path):
     mirror.faults = ["hold"]
     processes = [in_process(tmp_path, barrier) for _ in range(4)]
     assert mirror.stalled.wait(60)
-    processes[0].join(0.5)  # a chance for the others to go wrong
+    processes[0].join(0.5)  # This gives the others a chance to go wrong.
     mirror.released.set()
     for process in processes:
         process.join(60)

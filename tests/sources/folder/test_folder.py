@@ -113,7 +113,7 @@ def test_a_read_only_tree_is_read_and_a_forbidden_folder_is_named(monkeypatch):
         with pytest.raises(feedline.ConfigError, match=r"closed/a/x': Permission denied"):
             ImageFolder(f"{top}/closed")
 
-    with tempfile.TemporaryDirectory() as top:  # only its owner may enter tmp_path
+    with tempfile.TemporaryDirectory() as top:  # Only its owner may enter tmp_path.
         touch(top, "open/a/1.jpg", "open/b/1.jpg", "closed/a/1.jpg", "closed/a/x/2.jpg")
         monkeypatch.setenv("FEEDLINE_CACHE", f"{top}/cache")
         for path in Path(top), *Path(top).rglob("*"):

@@ -17,7 +17,7 @@ from support.folders import touch
 from feedline import ImageFolder
 from feedline.sources.folder import listing_cache, scan
 from feedline.sources.folder.scan import read_directory, status_of
-from feedline.util import files as build_lock
+from feedline.util import files
 
 FORK = multiprocessing.get_context("fork")
 FOLDERS = ["", "a", "a/x", "a/x/y", "b"]
@@ -30,7 +30,7 @@ def root(tmp_path):
 
 @pytest.fixture
 def listed(root, tmp_path, monkeypatch):
-    """Gives the folders that any process has listed since it was last asked."""
+    """Return a function that gives the folders that any process has listed since its last call."""
     log, read = tmp_path / "log", scan.read_directory
 
     def logged(path, stamp):
@@ -67,7 +67,7 @@ def exit_code(process):
 
 
 def with_times(monkeypatch, rounded):
-    """As on a file system that stamps less finely."""
+    """Imitate a file system whose time stamps are coarser."""
 
     def coarse_status_of(path):
         real = status_of(path)
@@ -242,7 +242,7 @@ def test_a_file_system_without_locks_still_keeps_the_listing(root, monkeypatch):
     def flock(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr(build_lock.fcntl, "flock", flock)
+    monkeypatch.setattr(files.fcntl, "flock", flock)
     check(root)
     assert "0 of 5" in check(root)
 
@@ -257,7 +257,7 @@ def test_a_killed_builder_is_replaced_and_its_remains_are_cleared(root, cache, m
     assert list(cache.glob("*/*"))
     for file in cache.glob("*/*"):
         os.utime(file, (0, 0))
-    monkeypatch.setattr(build_lock, "_SILENCE_SECONDS", float("inf"))
+    monkeypatch.setattr(files, "_SILENCE_SECONDS", float("inf"))
     check(root)
     assert [file.suffix for file in cache.glob("*/*")] == [".listing"]
 
@@ -270,7 +270,7 @@ def test_a_builder_that_stands_still_is_not_waited_for(root, monkeypatch):
     builder = started(stand_still)
     try:
         os.waitpid(builder.pid, os.WUNTRACED)
-        monkeypatch.setattr(build_lock, "_SILENCE_SECONDS", 0.1)
+        monkeypatch.setattr(files, "_SILENCE_SECONDS", 0.1)
         check(root)
     finally:
         builder.kill()

@@ -27,7 +27,7 @@ slower = pytest.mark.filterwarnings("ignore:.*which is slower:feedline.FeedlineW
 
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):
-    """The samples of `folder`, in shards of 10, 1 and 18."""
+    """Write the samples of `folder`, in shards of 10, 1 and 18."""
     return write_shards(tmp_path_factory.mktemp("shards"))
 
 
@@ -293,7 +293,7 @@ def test_a_stock_dataloader_and_spawned_workers_read_it(shards):
     expected = [rows(batch) for batch in data.DataLoader(dataset, 8, num_workers=2)]
     with Loader(dataset, 8, num_workers=1, multiprocessing_context="spawn") as loader:
         assert [rows(batch) for batch in loader] == expected
-    assert len(pickle.dumps(dataset)) < 4000  # no offsets
+    assert len(pickle.dumps(dataset)) < 4000  # The pickle holds no offsets.
 
 
 @pytest.mark.parametrize(

@@ -17,14 +17,14 @@ from feedline import ConfigError, FeedlineError, Loader, Tars
 from feedline.sources.tars import index, published
 from feedline.sources.tars.format import members_in, pack_manifest, pack_pages, unpack_manifest
 from feedline.storage import Storage
-from feedline.util import files as build_lock
+from feedline.util import files
 
 GOLDEN = TESTS / "golden" / "tars-v1"
 
 
 @pytest.fixture
 def scanned(tmp_path_factory, monkeypatch):
-    """Gives the names of the shards that this process or its forks have read through since it was last called."""
+    """Return a function that names the shards that this process or its forks have scanned since its last call."""
     log, scan = tmp_path_factory.mktemp("log") / "scans", index.scan
 
     def logged(storage, shard, *arguments):
@@ -57,7 +57,7 @@ def numbers(path, values):
 
 
 def rewrite_unseen(path, contents):
-    """As tools that keep or fix the time of a file do."""
+    """Keep the file's time, as some tools do."""
     status = path.stat()
     assert len(contents) == status.st_size
     path.write_bytes(contents)
@@ -100,7 +100,7 @@ def test_a_rank_that_stopped_while_scanning_holds_up_nobody(tmp_path, cache, mon
     (pages,) = cache.rglob("*.pages")
     for each in pages.parent.iterdir():
         each.unlink()
-    monkeypatch.setattr(build_lock, "_SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(files, "_SILENCE_SECONDS", 0.1)
     with open(pages.with_suffix(".lock"), "w") as lock:
         if is_alive:
             fcntl.flock(lock, fcntl.LOCK_EX)

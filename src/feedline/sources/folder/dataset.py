@@ -106,7 +106,7 @@ class ImageFolder(Source):
 
 def skipped_of(folder: ImageFolder) -> Skipped:
     """Return what the scan left out. A subclass that lists its files in its own way has no such record."""
-    return getattr(folder, "_skipped", Skipped())
+    return folder._skipped if hasattr(folder, "_skipped") else Skipped()
 
 
 class ImageFileReader(EncodedImageReader):
