@@ -27,7 +27,7 @@ PHOTOS = ImageFigures({}, 500, 375)
 
 
 def epoch(rate=1000.0, **spent):
-    """Of 50 seconds, so two workers that are always busy spend 100."""
+    """It lasts 50 seconds, so two workers that are always busy spend 100."""
     return EpochFigures([rate], 50, dict.fromkeys(STAGES, 0) | spent)
 
 
@@ -105,9 +105,9 @@ def test_the_rates_are_medians_beside_the_stock_loaders_best(capsys):
     ("arrivals", "processes", "expected"),
     [
         ([1, 2, 3, 4, 5], 0, (30, 3)),
-        ([9, 9, 11, 11, 13, 13, 15, 15], 2, (40, 4)),  # neither the slow start nor half a burst counts
+        ([9, 9, 11, 11, 13, 13, 15, 15], 2, (40, 4)),  # Neither the slow start nor half a burst counts.
         ([9, 9, 11, 11, 12], 2, (20, 2)),
-        ([9, 9], 4, (20, 9)),  # all there is
+        ([9, 9], 4, (20, 9)),  # With only one burst, that burst counts.
     ],
 )
 def test_a_pace_is_taken_between_bursts(arrivals, processes, expected):

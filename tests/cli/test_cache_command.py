@@ -66,7 +66,7 @@ def test_a_running_job_gives_the_same_batches_and_caches_again(run, cache, remot
             assert run("cache", "--clear").status == 0
             got.append(rows(batch))
     assert got == expected
-    remote._samples.index._pages.clear()  # as happens when they outgrow their memory
+    remote._samples.index._pages.clear()  # This happens when they outgrow their memory.
     assert epoch(remote) == expected
     assert list(cache.glob("objects-v1/*.page"))
 
@@ -84,6 +84,7 @@ def test_nothing_that_feedline_did_not_write_is_deleted(run, cache, tmp_path):
     (outside,) = plant(tmp_path, f"outside/{SHORT}-{SHORT}.pack")
     plant(cache, "thesis.tex", f"{KEY}.listing", "seek-v1/a.pack", f"seek-v1/{KEY}/notes", "tars-v1/tars.manifest")
     plant(cache, f"objects-v1/mine/{KEY}-0.page", f"listings-v1/{KEY}.listing.bak", f"listings-v1/{KEY}/{KEY}.listing")
+    plant(cache, f"seek-v1/{SHORT}-{SHORT}.pack", f"seek-v1/mine/{SHORT}-{SHORT}.pack")
     (cache / "seek-v1" / ("c" * 32)).symlink_to(outside.parent)
     (cache / "listings-v1" / f"{KEY}.listing").symlink_to(outside)
     before = files_in(cache)
@@ -123,7 +124,7 @@ def test_a_file_that_cannot_be_deleted_is_reported(run, cache, monkeypatch):
 
     plant(cache, f"listings-v1/{KEY}.listing")
     with monkeypatch.context() as patch:
-        patch.setattr(os, "unlink", refuse)  # no mode stops root
+        patch.setattr(os, "unlink", refuse)  # No file mode would stop root.
         result = run("cache", "--clear")
     assert result.status == 1
     assert f"{KEY}.listing: Permission denied" in result.err

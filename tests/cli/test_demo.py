@@ -37,7 +37,7 @@ def test_it_learns_resumes_exactly_compares_rates_and_leaves_nothing_behind(cach
     assert (result.returncode, result.stderr) == (0, "")
     accuracy, chance = map(int, re.search(r"accuracy (\d+)%, chance (\d+)%: well above", result.stdout).groups())
     assert accuracy > 2 * chance
-    assert 70 < int(re.search(r"about (\d+) kB an image", result.stdout)[1]) < 150  # ImageNet's mean is about 110
+    assert 70 < int(re.search(r"about (\d+) kB an image", result.stdout)[1]) < 150  # ImageNet's mean is about 110.
     resumed, uninterrupted = digests(result)
     assert resumed == uninterrupted
     assert re.search(r"DataLoader +[\d,]+ images/s\nFeedline +[\d,]+ images/s", result.stdout)

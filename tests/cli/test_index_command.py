@@ -15,7 +15,7 @@ from feedline.cli import app
 from feedline.image import seek_cache
 from feedline.sources.tars import index as tar_index
 
-LARGE = (320, 240)  # enough to get seek points
+LARGE = (320, 240)  # This is large enough to get seek points.
 
 
 def index(*arguments, status=0):

@@ -17,13 +17,13 @@ from feedline.cli.check_report import spread
 from feedline.cli.race import Race, Timing
 from feedline.errors import ConfigError, SampleError, WorkerError
 from feedline.image.extension import native_missing
-from feedline.image.mixup import Mixup
 from feedline.image.translate.recognize import name_of
+from feedline.loading.hooks import read_as_one_rank, requested_workers, setup_of, silence
 from feedline.loading.loader import Loader
 from feedline.ranks.resources import fair_share
-from feedline.ranks.topology import Topology
 from feedline.runtime.batch_queue import engine_for
 from feedline.runtime.threads import Inline
+from feedline.runtime.work import is_keyed
 from feedline.sources.adapters import OpaqueReader
 from feedline.sources.cached import Cached
 from feedline.sources.combining import leaves_of, locate
@@ -52,20 +52,18 @@ def run_bench(
 def _open(path: str, section: str | None, labels: str | None, batch_size: int | None) -> Loader[Any]:
     order = "blocks" if is_url(path) else True
     loader = opening.open_as_for_training(path, section, labels, batch_size=_BATCH_SIZE, shuffle=order)
-    sharding = loader._sharding
     # How many ranks will share a global batch is not known, and one rank's part is what counts.
-    own = min(sharding._size, _LARGEST_GUESSED_BATCH) if sharding._is_global else sharding._size
-    sharding._size, sharding._is_global, sharding._topology = batch_size or own, False, Topology()
+    read_as_one_rank(loader, batch_size, _LARGEST_GUESSED_BATCH)
     if not len(loader.dataset) or not len(loader):
         raise ConfigError(f"The dataset of {path!r} has no samples; check where it looks for them.")
-    if loader.batch_transform is not None and type(loader.batch_transform) is not Mixup:
-        loader.batch_transform = _TimedCall(loader.batch_transform)
-    loader._warned.add("native")  # The diagnosis says more than this warning.
+    if loader.batch_transform is not None and not is_keyed(loader.batch_transform):
+        loader.batch_transform = _TimedCall(loader.batch_transform, name_of(loader.batch_transform))
+    silence(loader, "native")  # The diagnosis says more than this warning.
     return loader
 
 
 def _measure(loader: Loader[Any], seconds: float) -> Figures:
-    counts = worker_counts(fair_share(), loader._num_workers)
+    counts = worker_counts(fair_share(), requested_workers(loader))
     runs = len(counts) + 3 * _ROUNDS
     stock: dict[int, list[float]] = {}
     firsts, laters = [], []
@@ -109,7 +107,7 @@ def _epoch(runs: list[Timing]) -> EpochFigures:
 
 def _inspect(loader: Loader[Any], race: Race) -> dict[str, Any]:
     """Return the figures that timings cannot tell, such as names, formats and sizes."""
-    work, stats = loader._setup().work, loader.stats()
+    work, stats = setup_of(loader).work, loader.stats()
     samples = list(itertools.islice(itertools.chain.from_iterable(race.batches()), _INSPECTED_SAMPLES))
     leaves, images = leaves_of(work.reader), _images(work.reader, samples)
     work.reader.end_epoch()  # This tries to keep those images' seek points, which shows whether any can be kept.
@@ -188,8 +186,8 @@ def _for_a_while(reader: Reader, samples: list[int]) -> Iterator[tuple[Reader, i
 class _TimedCall:
     """Wraps a function of the user's, and notes how long its calls take."""
 
-    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
-        self._function, self.__name__ = function, name or name_of(function)
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self._function, self.__name__ = function, name
         self._calls: list[float] = []
 
     def __call__(self, *arguments: Any) -> Any:

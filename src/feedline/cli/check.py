@@ -18,6 +18,7 @@ from feedline.cli.check_report import summarise_check
 from feedline.errors import ConfigError, SampleError, WorkerError, warn
 from feedline.image.mixup import Mixup
 from feedline.image.translate.recognize import Transform
+from feedline.loading.hooks import setup_of
 from feedline.loading.loader import Loader
 from feedline.ranks.topology import Topology
 from feedline.runtime.batching import seed_globals
@@ -92,7 +93,7 @@ def _open_sound_shards(bad: list[BadEntry], pattern: str, transform: Transform) 
 
 def _problems(loader: Loader[Any], findings: Findings) -> Iterator[str]:
     """Yield what would stop training although no one sample is to blame."""
-    work = loader._setup().work
+    work = setup_of(loader).work
     shapes = list(findings.shapes)
     if work.collate_fn in (None, default_collate) and loader.batch_size > 1 and len(set(map(_sizes, shapes))) > 1:
         yield (
@@ -121,7 +122,7 @@ class _Survey:
     def __init__(self, dataset: Any, reader: Reader, configured: Loader[Any]) -> None:
         self._dataset, self._reader, self._losses = dataset, reader, 0
         # The user's own code may be kept out of workers for a reason.
-        stays_here = configured.num_workers == 0 and any(isinstance(e, OpaqueReader) for e in leaves_of(reader))
+        stays_here = configured.num_workers == 0 and any(isinstance(leaf, OpaqueReader) for leaf in leaves_of(reader))
         self._options: dict[str, Any] = {
             "collate_fn": _unchanged,
             "topology": Topology(),

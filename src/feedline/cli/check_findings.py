@@ -29,7 +29,7 @@ UNFUSED_START = "because the transform does not start with a fused step"
 
 
 class BadEntry(NamedTuple):
-    index: int | None  # This is None for a whole shard.
+    sample: int | None  # This is None for a whole shard.
     file: str | None
     cause: str
 

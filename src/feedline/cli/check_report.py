@@ -38,7 +38,7 @@ def summarise_check(
             for reason, count in findings.oddities.most_common()
         ],
         "skipped": _summarise_skipped(datasets),
-        "bad": [bad._asdict() for bad in findings.bad],
+        "bad": [{"index": sample, "file": file, "cause": cause} for sample, file, cause in findings.bad],
         "problems": problems,
     }
 

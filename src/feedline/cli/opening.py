@@ -12,6 +12,7 @@ from torchvision import transforms as T
 import feedline
 from feedline.errors import ConfigError, FeedlineError, FeedlineWarning, warn
 from feedline.image.translate.recognize import Transform
+from feedline.loading.hooks import keep_on_cpu
 from feedline.loading.loader import Loader
 from feedline.ranks.topology import Topology
 from feedline.sources.folder.scan import is_hidden
@@ -158,9 +159,5 @@ def _configured(path: str, section: str | None) -> Loader[Any]:
         raise ConfigError(f"{path!r} builds a {type(built).__name__}; name a config, or a section, that is a loader's.")
     if isinstance(built.dataset, GrowingSource):
         raise ConfigError(f"{path!r} reads a stream, which has no fixed contents; see it with `feedline stream URL`.")
-    built._device, built.pin_memory, built._split_stages = (
-        None,
-        False,
-        False,
-    )  # This machine need not be the one that trains.
+    keep_on_cpu(built)
     return built

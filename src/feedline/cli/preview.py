@@ -12,6 +12,7 @@ from PIL import Image
 from feedline.cli import datasets, opening, output, preview_sheet
 from feedline.cli.preview_sheet import Tile
 from feedline.errors import ConfigError, SampleError, WorkerError
+from feedline.loading.hooks import setup_of
 from feedline.loading.loader import Loader
 from feedline.sources.adapters import reader_for
 from feedline.sources.combining import locate
@@ -64,7 +65,7 @@ def _image_folders(dataset: Any) -> Iterator[str]:
 
 
 def _first_tiles(loader: Loader[Any], count: int) -> list[Tile]:
-    setup = loader._setup()
+    setup = setup_of(loader)
     plan, work = setup.plan, setup.work
     count = min(count, plan.sample_count())
     names = [datasets.class_names(each) for each in datasets.innermost_of(loader.dataset)]
@@ -115,7 +116,7 @@ def _caption(target: Any, names: dict[int, str]) -> list[str]:
 def _images_in(batch: Any) -> list[torch.Tensor]:
     """Return the images of the first field that holds any, each as (C, H, W)."""
     for field in datasets.fields_of(batch):
-        if isinstance(field, torch.Tensor | np.ndarray | list | tuple) and getattr(field, "ndim", 1) and len(field):
+        if isinstance(field, torch.Tensor | np.ndarray | list | tuple) and getattr(field, "ndim", 1) > 0 and len(field):
             images = [image for each in field if (image := _planes(each)) is not None]
             if len(images) == len(field):
                 return images

@@ -14,6 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from feedline.cli import datasets
 from feedline.errors import WorkerError
+from feedline.loading.hooks import plan_of, setup_of, silence, stats_of
 from feedline.loading.loader import Loader
 from feedline.sources.adapters import reads_as
 from feedline.sources.cached import Cached, cached_source, empty_cache
@@ -41,7 +42,7 @@ class Race:
         self._steps = len(loader)
         self._scratch = contextlib.ExitStack()
         loader.persistent_workers = True
-        loader._warned.add("restart")
+        silence(loader, "restart")
 
     def __enter__(self) -> "Race":
         return self
@@ -56,19 +57,17 @@ class Race:
             if isinstance(layer, Cached):
                 empty_cache(layer)
         before = self._loader.stats()["batches"]
-        run = self._feedline(itertools.islice(self._loader, self._steps))
+        run = self._time_feedline(repeat=False)
         self._steps = self._loader.stats()["batches"] - before
         return run
 
     def later_epoch(self) -> Timing:
         """Time the samples that the latest first epoch read."""
-        if self._steps < len(self._loader):
-            return self._feedline(itertools.islice(self._loader, self._steps))
-        return self._feedline(itertools.chain.from_iterable(itertools.repeat(self._loader)))
+        return self._time_feedline(repeat=self._steps >= len(self._loader))
 
     def stock(self, workers: int) -> Timing:
         """Time torch's DataLoader at its best, which is without a pause between epochs."""
-        loader, work = self._loader, self._loader._setup().work
+        loader, work = self._loader, setup_of(self._loader).work
         wanted, delivered = itertools.tee(itertools.cycle(self.batches()))
 
         def sizes() -> Iterator[int]:
@@ -91,22 +90,23 @@ class Race:
 
     def batches(self) -> Iterator[list[int]]:
         """Yield the indices of the picked batches. Bad samples are left out, since the stock loader would stop."""
-        bad = self._loader._tally._bad
-        for step in itertools.islice(self._loader._plan().steps(0, 0), self._steps):
+        bad = stats_of(self._loader).bad_samples
+        for step in itertools.islice(plan_of(self._loader).steps(0, 0), self._steps):
             if sound := [index for index in step.indices.tolist() if index not in bad]:
                 yield sound
 
-    def _feedline(self, batches: Iterator[Any]) -> Timing:
+    def _time_feedline(self, repeat: bool) -> Timing:
         # The loader is closed after each run, or it would prefetch while the stock loader is being timed.
         with self._loader as loader:
             loader.set_epoch(0)
-            work, before, tally = loader._setup().work, loader.stats(), loader._tally
+            epochs = itertools.repeat(loader) if repeat else [itertools.islice(loader, self._steps)]
+            work, before, totals = setup_of(loader).work, loader.stats(), stats_of(loader)
 
             def sizes() -> Iterator[int]:
-                so_far = tally._samples
-                for _ in batches:
-                    yield tally._samples - so_far
-                    so_far = tally._samples
+                so_far = totals.samples
+                for _ in itertools.chain.from_iterable(epochs):
+                    yield totals.samples - so_far
+                    so_far = totals.samples
 
             samples, seconds = pace(sizes(), 0 if work.is_native else work.workers, self._seconds)
             after = loader.stats()
@@ -117,7 +117,7 @@ class Race:
 def pace(
     sizes: Iterable[int], processes: int, seconds: float, clock: Callable[[], float] = time.perf_counter
 ) -> tuple[int, float]:
-    """Count the samples in about `seconds` of batches, whose sizes come as they do. Return the count and the time.
+    """Take batch sizes from `sizes` for about `seconds`, and return the number of samples and the time they took.
 
     Worker processes start slowly and then deliver in bursts, so the clock runs from the first burst to a later one.
     """
