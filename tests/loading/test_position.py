@@ -1,6 +1,7 @@
 """The position under any sequence of calls, against a model, and with several iterators or a Ctrl-C."""
 
 import contextlib
+import inspect
 import itertools
 import pickle
 import sys
@@ -176,6 +177,26 @@ def test_a_state_saved_after_a_peek_resumes_with_what_the_unbroken_run_takes_nex
     assert [first_after(state) for state in states] == [seen[step]] * 2
 
 
+@pytest.mark.parametrize("count", [LONGEST_PEEK + 1, STEPS - 1])
+def test_a_long_look_at_the_data_inside_the_loop_leaves_the_state_alone_once_it_is_dropped(count):
+    loader = fresh()
+    for step, _ in enumerate(loader, 1):
+        if LONGEST_PEEK < step < STEPS:
+            list(itertools.islice(loader, count))
+        assert steps_in(loader.state_dict()) == (0, step)
+
+
+@pytest.mark.parametrize(("taken", "epoch"), [(1, None), (LONGEST_PEEK, None), (7, 1), (STEPS, None)])
+def test_a_state_saved_after_a_break_is_the_loops_although_an_older_iterator_is_held(taken, epoch):
+    loader = fresh()
+    older = iter(loader)
+    list(itertools.islice(older, taken))
+    if epoch is not None:
+        loader.set_epoch(epoch)
+    list(itertools.islice(loader, 6))
+    assert steps_in(loader.state_dict()) == (epoch or taken // STEPS, 6)
+
+
 def test_a_peek_that_is_held_from_before_the_loop_does_not_hold_the_state_back():
     loader = fresh()
     preview = iter(loader)
@@ -227,8 +248,9 @@ def ctrl_c_at(moment):
     calls = itertools.count()
 
     def interrupt(frame, event, argument):
-        is_ours = frame.f_globals["__name__"].startswith(("feedline.loading", "feedline.runtime.batch_queue"))
-        is_finaliser = frame.f_code.co_name in ("__del__", "close") or frame.f_code.co_flags & 0x20
+        is_ours = frame.f_globals.get("__name__", "").startswith(("feedline.loading", "feedline.runtime.batch_queue"))
+        # Python cannot raise from a finaliser, and a dropped generator runs as one.
+        is_finaliser = frame.f_code.co_name in ("__del__", "close") or frame.f_code.co_flags & inspect.CO_GENERATOR
         if event in ("call", "c_return") and is_ours and not is_finaliser and next(calls) == moment:
             raise KeyboardInterrupt
 

@@ -38,7 +38,7 @@ def test_from_any_position_all_ranks_step_together_and_follow_the_tail_rule(leng
         assert {share.end for share in step} == {plans[0].position_after(start, number + 1)}
     if tail == "exact":
         has_filler = any(share.real < len(share.indices) for step in steps for share in step)
-        assert has_filler == plans[0].forces_filler(start) == (left < len(steps) * ranks)
+        assert has_filler == plans[0].forces_padding(start) == (left < len(steps) * ranks)
     if len(steps) > 1:
         resumed = [step.indices.tolist() for step in plans[-1].steps(0, steps[-2][0].end)]
         assert resumed == [steps[-1][-1].indices.tolist()]

@@ -12,7 +12,7 @@ from feedline.errors import StateError
 from feedline.sampling.order import Order
 
 VERSION = 1
-# A second iterator that takes more batches than this in a row is no longer a peek, but the new training loop.
+# While two iterators are alive, one that has taken more batches than this looks like a training loop and not a peek.
 LONGEST_PEEK = 4
 
 _REMEDIES = {
@@ -48,10 +48,12 @@ class Cursor:
     @property
     def position(self) -> Position:
         """The position after the last batch that the training loop was handed."""
-        # If a second iterator is held and has overtaken the first, then it is the first that was the peek.
         peek, committed = _if_open(self._peek), self._committed
-        is_ahead = peek is not None and peek.position.epoch == committed.epoch and peek.position > committed
-        return peek.position if peek is not None and is_ahead else committed
+        if peek is None:
+            return committed
+        # A second iterator counts for as long as it is held, if it has overtaken the first or has gone on and on.
+        is_ahead = peek.position.epoch == committed.epoch and peek.position > committed
+        return peek.position if is_ahead or peek._batches_in_a_row > LONGEST_PEEK else committed
 
     def set_epoch(self, epoch: int) -> None:
         if self._loaded is not None and self._loaded.epoch != epoch:
@@ -87,7 +89,7 @@ class Pass:
         self.position = cursor.start
         self.is_finished = False  # The pass has no more batches.
         self.is_open = True  # Its loop is still running, because it has raised neither StopIteration nor an error.
-        self._batches = self._batches_as_peek = 0
+        self._batches = self._batches_in_a_row = 0
 
     def follow_seek(self) -> None:
         """Apply a seek that was made inside the loop. One that lands in another epoch finishes this pass."""
@@ -103,10 +105,13 @@ class Pass:
         """Move to `offset`, and take the loader along unless this pass is a peek inside another one's loop."""
         cursor, this = self._cursor, weakref.ref(self)
         position, following = Position(self.position.epoch, offset, is_last), Position(self.position.epoch + 1)
-        in_a_row = self._batches_as_peek + 1 if _if_open(cursor._peek) is self else 1
-        is_peek = _if_open(cursor._loop) not in (None, self) and in_a_row <= LONGEST_PEEK and not is_last
+        in_a_row = self._batches_in_a_row + 1 if _if_open(cursor._peek) is self else 1
+        loop = _if_open(cursor._loop)
+        is_peek = (
+            loop is not None and loop is not self and not is_last and (in_a_row <= LONGEST_PEEK or loop._is_midway())
+        )
         # Nothing below calls a function, where a Ctrl-C could be raised after the batch has been counted.
-        self.position, self.is_finished, self.is_open, self._batches_as_peek = position, is_last, True, in_a_row
+        self.position, self.is_finished, self.is_open, self._batches_in_a_row = position, is_last, True, in_a_row
         self._batches += batches
         if is_peek:
             cursor._peek = this
@@ -122,6 +127,11 @@ class Pass:
         if self._seeks_seen == self._cursor._seeks:
             self._cursor._loaded = None
         self._seeks_seen, self.is_open = -1, False
+
+    def _is_midway(self) -> bool:
+        """Tell whether this looks like a training loop that is in the middle of its epoch and will go on."""
+        is_undisturbed = (self._seeks_seen, self._epochs_set_seen) == (self._cursor._seeks, self._cursor._epochs_set)
+        return self._batches > LONGEST_PEEK and not self.is_finished and is_undisturbed
 
 
 def _if_open(reference: "weakref.ref[Pass] | None") -> Pass | None:
