@@ -15,7 +15,7 @@ using namespace feedline::fuzz;
 
 namespace {
 
-// Where things lie in a pack with one entry: see docs/native-path.md.
+// Where things lie in a pack with one entry: see docs/internals/index-formats.md.
 constexpr size_t kCount = 8, kDirectoryChecksum = 16, kDirectory = 24, kListingBytes = 16, kEntry = 40, kPoints = 48;
 enum Flag { kVectorised = 1, kMendDirectory = 2, kForgeEntry = 4, kOfferEntry = 8, kCutShort = 16 };
 

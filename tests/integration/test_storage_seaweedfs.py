@@ -70,7 +70,7 @@ def test_the_manuals_example_runs(options, monkeypatch):
     for name, value in options.items():
         monkeypatch.setenv(f"AWS_{name.upper()}", value)
     names = {}
-    exec((TESTS.parent / "docs" / "storage.md").read_text().split("```")[1].removeprefix("python"), names)
+    exec((TESTS.parent / "docs/guides/object-storage.md").read_text().split("```")[1].removeprefix("python"), names)
     assert names["images"].shape == (8, 3, 224, 224)
 
 

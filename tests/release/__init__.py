@@ -13,3 +13,5 @@ BATCHES = (
 )
 INTERFACE = ("python", "command_line")
 STORED = ("states", "streams", "published_index", "cache", "pickles", "checkpoints")
+# These hold private classes, which move, so the release is not expected to open what the working tree stores.
+STORED_ONE_WAY = ("pickled_sources",)

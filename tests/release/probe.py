@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import feedline
 import feedline._native
 
-from . import BATCHES, INTERFACE, STORED, batches, interface, stored
+from . import BATCHES, INTERFACE, STORED, STORED_ONE_WAY, batches, interface, stored
 
 
 def groups(job):
@@ -23,7 +23,7 @@ def groups(job):
         for module, names in (batches, BATCHES), (interface, INTERFACE):
             for name in names:
                 yield f"{module.__name__.rpartition('.')[2]}.{name}", getattr(module, name)(servers)
-    for name in STORED:
+    for name in STORED + STORED_ONE_WAY:
         (folder := Path(job.stored, name)).mkdir(parents=True, exist_ok=True)
         yield f"stored.{name}", getattr(getattr(stored, name), job.round)(folder, servers)
 

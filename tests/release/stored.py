@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import lightning.pytorch as pl
+import numpy as np
 import torch
 from torch.utils import data
 
@@ -208,6 +209,39 @@ class Pickles:
                 yield f"{name} by {way}", behaviour(value)
 
 
+class PickledSources:
+    """A data module's hyper-parameters may hold whole sources. Only the later version has to open the earlier's."""
+
+    def sources(self, folder, servers):
+        np.save(folder / "rows.npy", np.arange(60).reshape(20, 3))
+        command("index", SHARDS, "--publish", folder / "index")
+        if servers.redis:
+            write_stream(servers.redis, "pickled")
+        return {
+            "folder": photos(),
+            "label file": photos(labels="labels/bom.csv"),
+            "Cached": feedline.Cached(photos(evaluation())),
+            "memory map": feedline.Arrays(np.load(folder / "rows.npy", mmap_mode="r")),
+            "Fake": feedline.Fake(20, (2,), seed=1),
+            "MNIST": feedline.MNIST(".", transform=evaluation()),
+            "Mix": feedline.Mix([numbers(), feedline.Weighted(numbers(9, 100), "balanced")], [1, 2]),
+            "shards": feedline.Tars(SHARDS, training()),
+            "published shards": feedline.Tars(SHARDS, training(), index=folder / "index"),
+            "remote shards": feedline.Tars(f"{servers.web}/pickled/{SHARDS}", training(), cache_bytes=10**8),
+            "RedisStream": feedline.RedisStream(servers.redis, "pickled") if servers.redis else numbers(),
+            "SmartRedisList": feedline.SmartRedisList("list", address=servers.redisai) if servers.redis else numbers(),
+        }
+
+    def write(self, folder, servers):
+        for name, source in self.sources(folder, servers).items():
+            yield name, trace(loader(source), epochs=1)["epochs"]
+            (folder / f"{name}.pickle").write_bytes(pickle.dumps(source))
+
+    def read(self, folder, servers):
+        for path in folder.glob("*.pickle"):
+            yield path.stem, trace(loader(pickle.loads(path.read_bytes())), epochs=1)["epochs"]
+
+
 class Recorder(pl.LightningModule):
     def __init__(self):
         super().__init__()
@@ -271,3 +305,4 @@ class Checkpoints:
 
 states, streams, published_index = States(), Streams(), PublishedIndex()
 cache, pickles, checkpoints = Cache(), Pickles(), Checkpoints()
+pickled_sources = PickledSources()

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from . import BATCHES, INTERFACE, STORED, data, servers
+from . import BATCHES, INTERFACE, STORED, STORED_ONE_WAY, data, servers
 from .build import ROOT, built_release
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -128,6 +128,12 @@ def test_the_releases_interface_is_kept(probed, group):
 def test_what_one_stores_the_other_opens(probed, group, writer):
     group = f"stored.{group}"
     assert_kept(cases_of(probed.written, writer, group), cases_of(probed.read, OTHER[writer], group))
+
+
+@pytest.mark.parametrize("group", STORED_ONE_WAY)
+def test_what_the_release_stores_the_working_tree_opens(probed, group):
+    group = f"stored.{group}"
+    assert_kept(cases_of(probed.written, "release", group), cases_of(probed.read, "tree", group))
 
 
 @pytest.mark.parametrize("writer", OTHER, ids=lambda name: f"{name} to {OTHER[name]}")

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torchvision import transforms as T
 
-import feedline
 from feedline.errors import ConfigError, check_callable, whole_number
 from feedline.lightning.module import DataModule
 from feedline.lightning.resuming import is_fitting
+from feedline.sources.cached import Cached
 from feedline.sources.folder import ImageFolder
 from feedline.sources.folder.scan import class_folders
 from feedline.util.threads import cached_property
@@ -120,7 +120,7 @@ class ImageNetDataModule(DataModule):
     @cached_property
     def dataset_val(self) -> Any:
         dataset = self._evaluation_folder(self.val_transforms)
-        return feedline.Cached(dataset) if self.cache_val_dataset else dataset
+        return Cached(dataset) if self.cache_val_dataset else dataset
 
     @cached_property
     def dataset_test(self) -> Any:

@@ -45,7 +45,7 @@ def default_collator(buffers: Buffers) -> Callable[[Sequence[Any]], Any]:
         torch.Tensor: stacker(buffers),
         type(None): _collate_none,
         Image.Image: _refuse_images,
-        _Record: _collate_records,
+        _PlainObject: _collate_objects,
     }
     return lambda samples: collate(samples, collate_fn_map=rules)
 
@@ -55,16 +55,16 @@ class _HasAttributes(type):
         return bool(attributes(value))
 
 
-class _Record(metaclass=_HasAttributes):
+class _PlainObject(metaclass=_HasAttributes):
     """`isinstance` takes any dataclass or plain object for one of these."""
 
 
-def _collate_records(records: Sequence[Any], *, collate_fn_map: Any) -> Any:
+def _collate_objects(objects: Sequence[Any], *, collate_fn_map: Any) -> Any:
     fields = {
-        name: collate([getattr(record, name) for record in records], collate_fn_map=collate_fn_map)
-        for name in attributes(records[0])
+        name: collate([getattr(each, name) for each in objects], collate_fn_map=collate_fn_map)
+        for name in attributes(objects[0])
     }
-    return with_attributes(records[0], fields)
+    return with_attributes(objects[0], fields)
 
 
 def _collate_none(values: Sequence[Any], *, collate_fn_map: Any) -> None:

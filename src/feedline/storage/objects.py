@@ -52,6 +52,9 @@ class StoredObject:
         return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
+Object = StoredObject  # A pickled `Tars` from an earlier release has the class under this name.
+
+
 def is_url(text: str) -> bool:
     return _SCHEME.match(text) is not None
 

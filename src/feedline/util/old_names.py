@@ -3,30 +3,45 @@
 Lightning's `save_hyperparameters` pickles its arguments into checkpoints, and a pickle names each class by its module.
 """
 
-import importlib
+import pkgutil
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-# Each row gives a module that no longer exists, and the present place of each name that a pickle may ask it for.
+# Each key is a name as a release pickled it, and its value is the same class today.
 _MOVED = {
-    "feedline.topology": {"Topology": "ranks.topology:Topology"},
+    "topology:Topology": "ranks.topology:Topology",
+    "picking:Weights": "sampling.weights:Weights",
+    "image.renderer:Paths": "image.decoding:Paths",
+    "sources.fake:Fake": "sources.arrays.fake:Fake",
+    "sources.mnist:MNIST": "sources.arrays.mnist:MNIST",
+    "sources.mnist:FashionMNIST": "sources.arrays.mnist:FashionMNIST",
+    "sources.mapped:FileView": "sources.arrays.columns:FileView",
+    "sources.listing:Listing": "sources.folder.listing:Listing",
+    "sources.skipped:Skipped": "sources.folder.listing:Skipped",
+    "sources.tars.own_index:OwnIndex": "sources.tars.index:OwnIndex",
+    "storage.handle:Storage": "storage:Storage",
+    "storage.settings:Settings": "storage.remote:StorageOptions",
+    "storage.pages:Pages": "storage.disk_cache:DiskCache",
+    "storage.ledger:Ledger": "storage.disk_cache:DiskBudget",
 }
 
 
 class _OldModules:
-    """An import hook that makes up those modules. Python asks it last, after the real modules were not found."""
+    """An import hook that makes up the modules that are gone. Python asks it last, when no real module was found."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in _MOVED else None  # type: ignore[arg-type]
+        is_old = any(f"feedline.{old}".startswith(f"{name}:") for old in _MOVED)
+        return ModuleSpec(name, self) if is_old else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        for name, place in _MOVED[module.__name__].items():
-            home, present_name = place.split(":")
-            setattr(module, name, getattr(importlib.import_module(f"feedline.{home}"), present_name))
+        for old, present in _MOVED.items():
+            old_module, name = f"feedline.{old}".split(":")
+            if old_module == module.__name__:
+                setattr(module, name, pkgutil.resolve_name(f"feedline.{present}"))
 
 
 def install() -> None:

@@ -1,4 +1,4 @@
-"""The files of an index, as docs/tars.md describes them. Whatever a release wrote must stay readable."""
+"""The files of an index, as docs/internals/index-formats.md describes them. What a release wrote must still open."""
 
 import hashlib
 import json
