@@ -45,7 +45,8 @@ def main(job):
     gc.freeze()  # This keeps forks and collections quick.
     report = {name: collect(cases) for name, cases in groups(job) if job.servers["redis"] or "streams" not in name}
     modules = {name: module for name, module in sys.modules.items() if name.partition(".")[0] == feedline.__name__}
-    report["modules"] = {name: module.__file__ for name, module in modules.items()}
+    # The modules that are made up for old pickles have no file.
+    report["modules"] = {name: module.__file__ for name, module in modules.items() if hasattr(module, "__file__")}
     Path(job.report).write_text(json.dumps(report))
 
 

@@ -20,7 +20,9 @@ __all__ = ["from_config"]
 def from_config(
     path_or_mapping: str | os.PathLike[str] | Mapping[Any, Any], section: str | None = None, *, engine: Any = None
 ) -> Any:
-    """Build the loader that a YAML, JSON or TOML file, a dict or an OmegaConf object describes. See docs/reference/configs.md.
+    """Build the loader that a YAML, JSON or TOML file, a dict or an OmegaConf object describes.
+
+    docs/reference/configs.md has the details.
 
     `section` is the key, or dotted keys, of the loader's part. `engine` is passed to a dataset creator, and each pass
     is of its `epoch`. A config names code to run, so trust it as you would a script.
