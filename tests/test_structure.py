@@ -8,7 +8,12 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "src" / "feedline"
 # Each of these files holds all that leans on one other library's internals, so it may use that library's private names.
-USES_LIBRARY_INTERNALS = {"image/translate/from_torchvision.py", "runtime/torch_internals.py"}
+USES_LIBRARY_INTERNALS = {
+    "image/translate/from_torchvision.py",
+    "runtime/torch_internals.py",
+    "stream/jobs.py",
+    "stream/redis_internals.py",
+}
 # These are documented, and have an underscore only so that they cannot clash with a field.
 NAMEDTUPLE_MEMBERS = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 # The compiled extension is private to users, but any package may import it.

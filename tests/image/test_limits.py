@@ -16,7 +16,7 @@ from torchvision import transforms as T
 
 import feedline
 from feedline.sources.arrays.mnist import read_idx
-from feedline.stream.chunk import encode
+from feedline.stream.writer import encode_chunk
 
 EVALUATION = T.Compose([T.Resize(256), T.CenterCrop(224), T.PILToTensor()])
 TRAINING = T.Compose([T.RandomResizedCrop(224), T.PILToTensor()])
@@ -140,7 +140,7 @@ def test_too_large_a_label_file_is_refused(path, tmp_path):
 
 def test_too_large_a_chunk_is_refused():
     huge = np.broadcast_to(np.float32(0), (1024, 2**20))
-    assert "4,294,967,296 bytes" in refusal(lambda: encode({"samples": huge}))
+    assert "4,294,967,296 bytes" in refusal(lambda: encode_chunk({"samples": huge}))
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "config.json"])

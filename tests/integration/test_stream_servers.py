@@ -10,7 +10,7 @@ from support.streams import Relay, epoch_of, meanwhile, numbered, numbers_in, re
 import feedline
 from feedline import ConfigError, StreamError
 from feedline.stream.server import Server
-from feedline.stream.wire import stream_names
+from feedline.stream.wire_format import stream_names
 
 # ruff: noqa: F811
 SECRET = "hunter2"

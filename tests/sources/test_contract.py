@@ -11,7 +11,10 @@ import torch
 import torchvision
 from support.arrays import cifar, pixels, write_mnist
 from support.common import augment, global_batches, on_ranks, rows, running, tensors_in
+from support.redis_servers import place, redis_server  # noqa: F401
 from support.shards import write_shards
+from support.smartredis import Producer, database, database_address  # noqa: F401
+from support.streams import written
 from torch.utils import data
 from torchvision import transforms as T
 
@@ -21,6 +24,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*which is slower:feedline.Feedl
 
 LENGTH = 29
 SHUFFLED = {"global_batch_size": 12, "shuffle": True, "seed": 3}
+# The ranks here have no process group, so a stream must be told the name of their job.
+STREAMED = {"reader": "contract", "timeout": 60}
 
 
 class Noisy(data.Dataset):
@@ -45,6 +50,25 @@ def shifted():
     return T.Compose([T.RandomCrop(28, padding=2), T.RandomHorizontalFlip(), T.ToTensor()])
 
 
+def plain_stream(fixture):
+    written(fixture("place"), LENGTH, finish=True).close()
+    return feedline.RedisStream(*fixture("place"), **STREAMED)
+
+
+def image_stream(fixture):
+    """Return a stream that is still open, and whose images came in two chunks."""
+    images, targets = pixels(LENGTH, 20, 24, 3), np.arange(LENGTH)
+    with feedline.StreamWriter(*fixture("place")) as writer:
+        for part in slice(10), slice(10, None):
+            writer.put(samples=images[part], targets=targets[part])
+    return feedline.RedisStream(*fixture("place"), transform=augment(), **STREAMED)
+
+
+def smartredis_list(fixture):
+    producer = Producer(fixture("database").name).put_numbered(0, 1, 8, 20, LENGTH)
+    return feedline.SmartRedisList(producer.name, **STREAMED)
+
+
 SOURCES = {
     "folder": lambda folder: feedline.ImageFolder(folder, augment()),
     "torchvision folder": lambda folder: torchvision.datasets.ImageFolder(folder, augment()),
@@ -67,10 +91,14 @@ ARRAY_SOURCES = {
     "tars": lambda scratch: feedline.Tars(write_shards(scratch), augment()),
     "tars as dicts": lambda scratch: feedline.Tars(write_shards(scratch), augment(), fields={"x": "jpg", "y": "cls"}),
 }
+# These get a function that gives a fixture by name, so that a server is started only for the sources that need it.
+STREAMS = {"stream": plain_stream, "stream with a transform": image_stream, "smartredis list": smartredis_list}
 
 
-@pytest.fixture(params=[*SOURCES, *ARRAY_SOURCES])
+@pytest.fixture(params=[*SOURCES, *ARRAY_SOURCES, *STREAMS])
 def source(request, folder, tmp_path):
+    if request.param in STREAMS:
+        return STREAMS[request.param](request.getfixturevalue)
     return SOURCES[request.param](folder) if request.param in SOURCES else ARRAY_SOURCES[request.param](tmp_path)
 
 

@@ -13,24 +13,25 @@ from support.redis_servers import RedisServer, place, program, redis_server  # n
 from support.streams import epoch_of, numbered, numbers_in, reading, written
 
 import feedline
-from feedline.stream.wire import script
+from feedline.stream.wire_format import script
 
 # ruff: noqa: F811
-PAGE, URL = TESTS.parent / "docs/streams.md", "redis://127.0.0.1:6379"
+GUIDE, FORMATS = TESTS.parent / "docs/guides/streams.md", TESTS.parent / "docs/internals/stream-formats.md"
+URL = "redis://127.0.0.1:6379"
 GOLDEN = TESTS / "golden/stream-v1.json"
 SETTINGS = {"max_samples": 24, "when_full": "drop", "writers": 2, "metadata": {"num_classes": 3}}
 
 
 def test_the_manuals_examples_run(redis_server):
     names = {}
-    for example in examples(PAGE):
+    for example in examples(GUIDE):
         exec(example.replace(URL, redis_server.url), names)
     assert (names["classes"], names["samples"].shape, names["state"]["position"]) == (10, (64, 1, 8, 8), 320)
 
 
 def test_the_manuals_commands_write_a_stream_through_redis_cli(redis_server):
     program("redis-cli")
-    (commands,) = re.findall(r"^```sh\n(.*?)^```", PAGE.read_text(), re.DOTALL | re.MULTILINE)
+    (commands,) = re.findall(r"^```sh\n(.*?)^```", FORMATS.read_text(), re.DOTALL | re.MULTILINE)
     assert URL in commands
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     shell = ["sh", "-ec", commands.replace(URL, redis_server.url)]
@@ -39,7 +40,7 @@ def test_the_manuals_commands_write_a_stream_through_redis_cli(redis_server):
     ((samples, targets),) = loader
     assert (samples.tolist(), targets.tolist()) == ([[1, 2], [3, 4], [256, -1]], [0, 1, 1])
     assert (loader.finished, loader.dataset.num_classes) == (True, 2)
-    (removal,) = re.findall(r"`(redis-cli [^`]*UNLINK)`", PAGE.read_text())
+    (removal,) = re.findall(r"`(redis-cli [^`]*UNLINK)`", GUIDE.read_text())
     shell = ["sh", "-ec", removal.replace("heat", "wave")]
     subprocess.run(shell, env=os.environ | {"URL": redis_server.url}, timeout=60, check=True)
     assert not redis_server.client.keys("feedline:{wave}*")

@@ -20,7 +20,6 @@ from torchvision import transforms as T
 
 import feedline
 from feedline import ConfigError, RedisStream, StateError, StreamError, Topology
-from feedline.stream import ledger
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.filterwarnings("ignore:.*which is slower:feedline.FeedlineWarning")
@@ -78,7 +77,7 @@ def test_ranks_agree_however_late_they_ask_and_another_job_has_its_own_cuts(plac
 
 
 def test_equal_epochs_each_stay_on_record_until_a_rank_is_too_far_behind(place, monkeypatch):
-    monkeypatch.setattr(ledger, "_EPOCHS_KEPT", 3)
+    monkeypatch.setattr("feedline.stream.log._EPOCHS_KEPT", 3)
     out, (early, late, lost) = written(place, 6), ranks_of(place, 3, 2, reader="run")
     assert [len(epoch_of(early)) for _ in range(3)] == [2, 2, 2]
     out.put(**numbered(6, 12))

@@ -9,7 +9,6 @@ from support.streams import blocked_clients, epoch_of, meanwhile, numbered, numb
 
 import feedline
 from feedline import ConfigError, StreamError, Topology
-from feedline.stream import lease
 
 # ruff: noqa: F811
 
@@ -101,8 +100,8 @@ def test_a_replay_buffer_lets_a_waiting_writer_on_unless_it_fills_the_bound(plac
 
 
 def test_a_slow_readers_hold_lasts_and_a_dead_ones_expires(place, monkeypatch):
-    monkeypatch.setattr(lease, "SECONDS", 0.6)
-    monkeypatch.setattr("feedline.stream.server.LONGEST_BLOCK", 0.1)
+    monkeypatch.setattr("feedline.stream.redis._LEASE_SECONDS", 0.6)
+    monkeypatch.setattr("feedline.stream.server._LONGEST_BLOCK_SECONDS", 0.1)
     out = written(place, 16, max_samples=16, timeout=1.5)
     with reading(place, mode="once", reader="slow") as slow, reading(place, window=4) as quick:
         list(slow), list(quick)
@@ -111,7 +110,7 @@ def test_a_slow_readers_hold_lasts_and_a_dead_ones_expires(place, monkeypatch):
         state = slow.state_dict()
         log = slow._epochs._subscribed()._log
         with monkeypatch.context() as patch:
-            patch.setattr(log._home, "run", lambda *arguments, **options: None)  # as silent as a killed process
+            patch.setattr(log._stream, "run", lambda *arguments, **options: None)  # as silent as a killed process
             written(place, 0, max_samples=16).put(**numbered(16, 28))
     with reading(place, mode="once") as resumed:
         resumed.load_state_dict(state)
@@ -142,7 +141,9 @@ def test_a_snapshot_outside_a_loader_says_when_it_was_trimmed(place):
 
 @pytest.mark.slow
 def test_memory_is_flat_in_reader_and_server_over_a_hundred_windows(monkeypatch):
-    monkeypatch.setattr(lease, "SECONDS", 6000)  # a renewal would open one more connection, with its buffer
+    monkeypatch.setattr(
+        "feedline.stream.redis._LEASE_SECONDS", 6000
+    )  # a renewal would open one more connection, with its buffer
     with RedisServer() as server:
         place, window, width = (server.url, "long"), 64, 2048
         out, marks = written(place, 0, max_samples=window, when_full="drop"), []

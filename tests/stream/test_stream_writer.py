@@ -14,7 +14,7 @@ from support.streams import Relay, epoch_of, meanwhile, numbered, reading, writt
 
 import feedline
 from feedline import ConfigError, StreamError, StreamWriter
-from feedline.stream.wire import DTYPES
+from feedline.stream.wire_format import DTYPES
 
 # ruff: noqa: F811
 

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 from feedline.cli import output
 from feedline.errors import FeedlineError, StreamError
 from feedline.stream.server import Server
-from feedline.stream.wire import Home, stream_names
+from feedline.stream.wire_format import StoredStream, stream_names
 
 _TIMEOUT_SECONDS = 3.0
 
@@ -31,14 +31,14 @@ def show_streams(url: str, name: str | None, as_json: bool) -> None:
 
 def _report(server: Server, name: str, is_listing: bool) -> dict[str, Any] | None:
     try:
-        home = Home(server, name)
-        if (info := home.info()) is None:
+        stream = StoredStream(server, name)
+        if (info := stream.info()) is None:
             return None
     except FeedlineError as error:
         if not is_listing:
             raise
         return {"name": name, "error": str(error)}  # One damaged stream must not hide the others.
-    seconds, microseconds = server.call(home.key, "TIME")
+    seconds, microseconds = server.call(stream.key, "TIME")
     sample_bytes, duration = sum(kind.nbytes for kind in info.fields.values()), info.updated - info.created
     rate = info.stop / duration if info.chunks > 1 and duration > 0 else None
     return {

@@ -1,1 +1,4 @@
-"""Training on data that is still being written, through Redis. The writing side imports no torch."""
+"""Trains on data that is still being written, through Redis.
+
+A simulation needs only `writer`, `wire_format`, `server` and `redis_internals`, which must never import torch.
+"""

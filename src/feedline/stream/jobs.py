@@ -1,4 +1,8 @@
-"""Names the job that a loader belongs to, so that its ranks share their cuts and no other job does."""
+"""Names the job that a loader belongs to, so that its ranks share their epoch ranges and no other job does.
+
+The name goes through the process group's store, which torch gives out only by a private function.
+tests/integration/test_stream_job.py fails when that function changes.
+"""
 
 import os
 import secrets
@@ -14,8 +18,8 @@ def fresh_name() -> str:
     return f"job-{secrets.token_hex(8)}"
 
 
-def shared_name(topology: Topology, loader: str) -> str:
-    """A fresh name, the same for `loader` on all ranks. Whichever asks first chooses it, so none waits for another."""
+def shared_name(topology: Topology, loader_name: str) -> str:
+    """Return a fresh name that this loader gets on all ranks. The first to ask chooses it, so no rank waits."""
     if topology.world_size == 1:
         return fresh_name()
     if not _has_peers():
@@ -24,25 +28,20 @@ def shared_name(topology: Topology, loader: str) -> str:
             "to share a name through; call init_process_group before the loader is first used, or pass reader= with a "
             "name for this run."
         )
-    return first_proposed(loader, fresh_name())
+    return first_proposed(loader_name, fresh_name())
 
 
 def first_proposed(purpose: str, name: str) -> str:
-    """The first name that any rank proposed for `purpose`."""
-    if not _has_peers() or get_worker_info() is not None:  # a forked worker must keep off its parent's connection
+    """Propose a name for `purpose`, and return the first one that any rank proposed."""
+    if not _has_peers() or get_worker_info() is not None:  # A forked worker must not use its parent's connection.
         return name
+    # torchrun's store can outlive a restart, so the key holds the restart count. Each node counts only its own
+    # restarts, though. A job on several nodes therefore finds its earlier name, and goes on as it would with `reader=`.
+    is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size())
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "") if is_one_node else ""
     store = dist.distributed_c10d._get_default_store()
-    return str(store.compare_set(f"feedline/reader/{_attempt()}/{purpose}", "", name).decode())
+    return str(store.compare_set(f"feedline/reader/{attempt}/{purpose}", "", name).decode())
 
 
 def _has_peers() -> bool:
     return in_process_group() and dist.get_world_size() > 1
-
-
-def _attempt() -> str:
-    """torchrun's store can outlive a restart. Each node counts only its own, so only a single node's count is usable.
-
-    Ranks on several nodes then find the name from before the restart, and go on as with `reader=`.
-    """
-    is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size())
-    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "") if is_one_node else ""

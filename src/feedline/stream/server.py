@@ -1,8 +1,9 @@
-"""Sends commands to a Redis server or cluster, and sends them again after a failure that may pass."""
+"""Talks to a Redis server or cluster: sends commands, retries after transient failures, and waits for changes."""
 
 import contextlib
 import math
 import os
+import selectors
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -10,17 +11,17 @@ from numbers import Real
 from typing import Any, TypeVar
 
 from feedline.errors import ConfigError, StreamError
-from feedline.stream.address import Address, import_redis
+from feedline.stream.redis_internals import Address, Command, Connection, Node, import_redis, is_transient, key_slot
 
-Command = Sequence[Any]
-Node = tuple[str, int] | None  # None is the address that was given
 _Result = TypeVar("_Result")
 
-LONGEST_BLOCK = 2.0  # seconds for which one command may block, so that a silent server is told from a quiet stream
-_FIRST_CONTACT = 10.0  # an address that has never answered is more likely wrong than restarting
-_SILENCE = 30.0
+# No command blocks for longer than this, so that a dead server can be told from a quiet stream.
+_LONGEST_BLOCK_SECONDS = 2.0
+# An address that has never answered is more likely wrong than restarting, so it gets only this long.
+_FIRST_CONTACT_SECONDS = 10.0
+_SOCKET_TIMEOUT_SECONDS = 30.0
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.005, 0.25
 _SLOTS = 16384
-_PASSING_REPLIES = "BUSY", "MOVED", "ASK", "TRYAGAIN", "CLUSTERDOWN"  # older redis-py has no classes for these
 
 
 class Refusal(StreamError):
@@ -36,16 +37,17 @@ def check_timeout(timeout: Any) -> float:
 
 
 class Server:
-    """Safe on any thread, after a fork and in a pickle. Every command must be one that may be carried out twice.
+    """A client that is safe on any thread, after a fork and in a pickle. A copy has connections of its own.
 
-    Several URLs are nodes of one cluster. They are reached with the credentials of the first.
+    Every command must be harmless if it is carried out twice, since it is sent again when its reply is lost.
+    Several URLs are nodes of one cluster, and all are reached with the credentials of the first.
     """
 
     def __init__(self, url: str, *other_urls: str, timeout: float) -> None:
         self.address, self.timeout = Address(url), timeout
         self._seeds: list[Node] = [None, *(Address(other).node for other in other_urls)]
         self._has_answered = False
-        self._forget()
+        self._reset()
 
     def __repr__(self) -> str:
         return repr(self.address)
@@ -53,84 +55,93 @@ class Server:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pid": None, "_idle": None, "_owners": None}
 
-    def call(self, key: str | bytes, *command: Any, patience: float | None = None) -> Any:
-        """The reply to one command, from the node that has `key`."""
-        return self.pipeline([(key, command)], patience=patience)[0]
+    def call(self, key: str | bytes, *command: Any, timeout: float | None = None) -> Any:
+        """Send one command to the node that has `key`, and return the reply."""
+        return self.pipeline([(key, command)], timeout)[0]
 
-    def pipeline(self, commands: Sequence[tuple[str | bytes, Command]], patience: float | None = None) -> list[Any]:
-        """The replies to (key, command) pairs, in one round trip to each node that has some of the keys."""
+    def pipeline(self, commands: Sequence[tuple[str | bytes, Command]], timeout: float | None = None) -> list[Any]:
+        """Return the replies to (key, command) pairs, with one round trip to each node that has some of the keys."""
 
         def attempt() -> list[Any]:
             replies: list[Any] = [None] * len(commands)
-            shares = defaultdict(list)
+            by_node = defaultdict(list)
             for number, (key, _) in enumerate(commands):
-                shares[self._owner(key)].append(number)
-            for node, numbers in shares.items():
+                by_node[self._owner(key)].append(number)
+            for node, numbers in by_node.items():
                 with self._connection(node) as connection:
-                    connection.send_packed_command(connection.pack_commands([commands[each][1] for each in numbers]))
+                    connection.send([commands[number][1] for number in numbers])
                     for number in numbers:
-                        replies[number] = connection.read_response()
+                        replies[number] = connection.read()
             return replies
 
-        return self._persist(attempt, patience)
+        return self._retry(attempt, timeout)
 
-    def converse(self, key: str | bytes, talk: Callable[[Any], _Result]) -> _Result:
-        """Lend `talk` a redis-py connection to the node that has `key`. It must read every reply, and may run again."""
+    def with_connection(self, key: str | bytes, exchange: Callable[[Connection], _Result]) -> _Result:
+        """Lend `exchange` a connection to the node that has `key`. It must read every reply, and may be run again."""
 
         def attempt() -> _Result:
             with self._connection(self._owner(key)) as connection:
-                return talk(connection)
+                return exchange(connection)
 
-        return self._persist(attempt, None)
+        return self._retry(attempt)
+
+    def node_of(self, key: str) -> Node:
+        return self._retry(lambda: self._owner(key))
 
     def wait_for_entry(self, key: str, after: bytes | str, seconds: float) -> None:
-        """Block until the Redis stream at `key` has an entry later than `after`, or for a part of `seconds`."""
-        milliseconds = max(1, math.ceil(1000 * min(seconds, LONGEST_BLOCK)))
+        """Block until the Redis stream at `key` has an entry later than `after`. This may return before `seconds`."""
+        milliseconds = max(1, math.ceil(1000 * min(seconds, _LONGEST_BLOCK_SECONDS)))
         self.call(key, "XREAD", "COUNT", 1, "BLOCK", milliseconds, "STREAMS", key, after)
 
     def keys(self, pattern: str, kind: str) -> set[bytes]:
-        """The keys of one Redis type that match, on all nodes."""
+        """Find the matching keys of one Redis type on all nodes."""
 
         def attempt() -> set[bytes]:
             found: set[bytes] = set()
-            for node in set(self._layout()):
-                cursor = None
-                while cursor != b"0":
-                    cursor, keys = self._ask(node, "SCAN", cursor or 0, "MATCH", pattern, "COUNT", 10000, "TYPE", kind)
-                    found.update(keys)
+            for node in set(self._slot_owners()):
+                with self._connection(node) as each:
+                    cursor = None
+                    while cursor != b"0":
+                        cursor, keys = each.ask("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 10000, "TYPE", kind)
+                        found.update(keys)
             return found
 
-        return self._persist(attempt, None)
+        return self._retry(attempt)
 
     def close(self) -> None:
-        """Hang up the connections that are not in use. A later command opens new ones."""
+        """Close the connections that are not in use. A later command opens new ones."""
         if self._pid == os.getpid():
             for idle in list(self._idle.values()):
                 with contextlib.suppress(IndexError):
                     while True:
-                        idle.pop().disconnect()
+                        idle.pop().close()
 
-    def _forget(self) -> None:
-        self._idle: defaultdict[Node, deque[Any]] = defaultdict(deque)
-        self._owners: list[Node] | None = None  # of each slot; a single one where there is no cluster
+    def _reset(self) -> None:
+        self._idle: defaultdict[Node, deque[Connection]] = defaultdict(deque)
+        self._owners: list[Node] | None = None  # Each slot has a node here. Without a cluster there is only one.
         self._pid: int | None = os.getpid()
 
-    def _persist(self, attempt: Callable[[], _Result], patience: float | None) -> _Result:
+    def _retry(self, attempt: Callable[[], _Result], timeout: float | None = None) -> _Result:
         if self._pid != os.getpid():
-            self._forget()
+            self._reset()
         redis, failing_since, pause = import_redis(), None, 0.0
         while True:
             try:
                 return attempt()
             except (redis.RedisError, OSError) as error:
-                failure, may_pass = self.address.redact(error), _may_pass(redis.exceptions, error)
+                failure, may_retry = self.address.redact(error), is_transient(error)
                 is_refusal = isinstance(error, redis.ResponseError)
-            # Raised out here, so that the original, which is not redacted, is not chained to it.
-            if not may_pass:
-                raise self._refusal(failure) if is_refusal else self._rejection(failure)
+            # Errors are raised outside the handler, so that the original, which may hold the password, is not chained.
+            if not may_retry and is_refusal:
+                raise self._refusal(failure)
+            if not may_retry:
+                raise StreamError(
+                    f"The connection to {self} was not accepted ({failure}); check the URL's user and password and, "
+                    "for TLS, its ssl_ca_certs."
+                )
             failing_since, self._owners = failing_since or time.monotonic(), None
-            limit = self.timeout if patience is None else patience
-            limit = limit if self._has_answered else min(limit, _FIRST_CONTACT)
+            limit = self.timeout if timeout is None else timeout
+            limit = limit if self._has_answered else min(limit, _FIRST_CONTACT_SECONDS)
             if (left := failing_since + limit - time.monotonic()) <= 0:
                 raise StreamError(
                     f"The Redis server at {self} could not be reached for {limit:g} s ({failure}); check that it is "
@@ -147,52 +158,39 @@ class Server:
         refusal.reply = reply
         return refusal
 
-    def _rejection(self, failure: str) -> StreamError:
-        return StreamError(
-            f"The connection to {self} was not accepted ({failure}); check the URL's user and password and, for TLS, "
-            "its ssl_ca_certs."
-        )
-
     @contextlib.contextmanager
-    def _connection(self, node: Node) -> Iterator[Any]:
+    def _connection(self, node: Node) -> Iterator[Connection]:
         idle = self._idle[node]
         try:
             connection = idle.pop()
         except IndexError:
-            connection = self.address.connection(node, min(self.timeout + LONGEST_BLOCK, _SILENCE))
+            seconds = min(self.timeout + _LONGEST_BLOCK_SECONDS, _SOCKET_TIMEOUT_SECONDS)
+            connection = self.address.connection(node, seconds)
         try:
             yield connection
         except BaseException:
-            connection.disconnect()  # replies may be left on it
+            connection.close()  # It may have unread replies, which the next command would take for its own.
             raise
         idle.append(connection)
 
-    def _ask(self, node: Node, *command: Any) -> Any:
-        with self._connection(node) as connection:
-            connection.send_command(*command)
-            return connection.read_response()
-
     def _owner(self, key: str | bytes) -> Node:
-        owners = self._layout()
-        if len(owners) == 1:
-            return owners[0]
-        return owners[int(import_redis().crc.key_slot(key.encode() if isinstance(key, str) else key))]
+        owners = self._slot_owners()
+        return owners[0] if len(owners) == 1 else owners[key_slot(key)]
 
-    def _layout(self) -> list[Node]:
+    def _slot_owners(self) -> list[Node]:
         if (owners := self._owners) is not None:
             return owners
-        redis, seeds = import_redis(), self._seeds
-        for seed in seeds[:-1]:
+        redis, (*seeds, last) = import_redis(), self._seeds
+        for seed in seeds:
             with contextlib.suppress(redis.ConnectionError, redis.TimeoutError):
-                return self._learn_layout(seed)
-        return self._learn_layout(seeds[-1])
+                return self._ask_for_slots(seed)
+        return self._ask_for_slots(last)
 
-    def _learn_layout(self, seed: Node) -> list[Node]:
-        owners = [seed]
-        try:
-            shards = self._ask(seed, "CLUSTER", "SLOTS")
-        except import_redis().ResponseError:
-            shards = []  # no cluster
+    def _ask_for_slots(self, seed: Node) -> list[Node]:
+        owners, shards = [seed], []
+        # A server that is not part of a cluster refuses the command.
+        with contextlib.suppress(import_redis().ResponseError), self._connection(seed) as connection:
+            shards = connection.ask("CLUSTER", "SLOTS")
         host = (seed or self.address.node or ("", 0))[0]
         for first, last, (name, port, *_), *_ in shards:
             node = (name.decode() if name else host, port)
@@ -203,9 +201,62 @@ class Server:
         return owners
 
 
-def _may_pass(kinds: Any, error: Exception) -> bool:
-    if isinstance(error, kinds.AuthenticationError) or "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return False
-    moving = kinds.AskError, kinds.TryAgainError, kinds.ClusterDownError, kinds.ReadOnlyError
-    passing = kinds.ConnectionError, kinds.TimeoutError, OSError, *moving
-    return isinstance(error, passing) or str(error).partition(" ")[0] in _PASSING_REPLIES
+class KeyListener:
+    """Waits for keys to change without reading them, since a blocking read of a list takes an entry out of it.
+
+    It uses Redis's client tracking, which needs no change to the server's configuration. Where that fails, it polls.
+    """
+
+    def __init__(self, server: Server, keys: Sequence[str]) -> None:
+        self._server, self._keys = server, keys
+        self._connections: list[Connection] = []
+        self._pause = 0.0
+
+    def wait(self, seconds: float) -> None:
+        """Wait for a change, or return early. The caller must check the keys after every call.
+
+        The first call only starts to listen, because a key may have changed just before it.
+        """
+        try:
+            if self._connections:
+                self._block(min(seconds, _LONGEST_BLOCK_SECONDS))
+            else:
+                self._listen()
+        except (import_redis().RedisError, OSError):
+            pause = min(max(2 * self._pause, _FIRST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
+            self.close()
+            self._pause = pause
+            time.sleep(min(seconds, pause))
+
+    def close(self) -> None:
+        self._pause = 0.0
+        while self._connections:
+            with contextlib.suppress(OSError):
+                self._connections.pop().close()
+
+    def _listen(self) -> None:
+        prefixes: defaultdict[Node, list[str]] = defaultdict(list)
+        for key in self._keys:
+            prefixes[self._server.node_of(key)] += "PREFIX", key
+        for node, arguments in prefixes.items():
+            self._connections.append(connection := self._server.address.connection(node, _LONGEST_BLOCK_SECONDS))
+            connection.ask("CLIENT", "TRACKING", "ON", "REDIRECT", connection.ask("CLIENT", "ID"), "BCAST", *arguments)
+            connection.ask("SUBSCRIBE", "__redis__:invalidate")
+
+    def _block(self, seconds: float) -> None:
+        if not self._drain():
+            with selectors.DefaultSelector() as selector:
+                for connection in self._connections:
+                    selector.register(connection, selectors.EVENT_READ)
+                selector.select(seconds)
+            self._drain()
+
+    def _drain(self) -> bool:
+        """Read the notifications that have arrived, and return whether there were any."""
+        ready = [connection for connection in self._connections if connection.has_reply()]
+        for connection in ready:
+            for _ in range(1000):  # The loop has a limit because the producers may never pause.
+                connection.read()
+                if not connection.has_reply():
+                    break
+        return bool(ready)

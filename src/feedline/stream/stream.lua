@@ -1,7 +1,7 @@
--- Feedline's stream format, version 1. Every change to a stream goes through this script; docs/streams.md describes it.
+-- This is version 1 of Feedline's stream format, which the manual describes. Every change to a stream is made here.
 -- KEYS[1] is feedline:{NAME} and ARGV[1] an action. Any action may be repeated after a lost reply.
 local VERSION = '1'
-local PAGE_BYTES = 1048512  -- with its header, a page just fits an allocation of 1 MiB
+local PAGE_BYTES = 1048512  -- With its header, a page just fits an allocation of 1 MiB.
 local SIZES = {
   bool = 1, int8 = 1, uint8 = 1, int16 = 2, uint16 = 2, float16 = 2, bfloat16 = 2, int32 = 4, uint32 = 4, float32 = 4,
   int64 = 8, uint64 = 8, float64 = 8, complex64 = 8, complex128 = 16,
@@ -24,7 +24,7 @@ local function latest(channel)
   return entry and entry[1] or '0-0'
 end
 
--- The name and the bytes of one sample, for a field written as name:dtype:shape.
+-- Parse a field that is written as name:dtype:shape. Return its name and the size of one sample in bytes.
 local function parse(field)
   local name, dtype, shape = string.match(field, '^([^:,]+):(%w+):([%dx]*)$')
   local size = SIZES[dtype]
@@ -33,7 +33,8 @@ local function parse(field)
   return name, size
 end
 
--- A lapsed hold gets a last chance, since it may be the server that was away and not the reader.
+-- Return the readers' holds, and delete those that have expired. An expired hold first gets one short extension, since
+-- it may have been the server that was away and not the reader.
 local function live_holds()
   local all, holds = call('HGETALL', own('holds')), {}
   for i = 1, #all, 2 do
@@ -79,7 +80,7 @@ local function sweep(holds)
   end
 end
 
--- The `first` that lets `count` more samples in; or nothing, and the name of a reader that is in the way.
+-- Return the new `first` that lets `count` more samples in. If there is none, return nil and the reader in the way.
 local function make_room(count, holds)
   local wanted, waits = stop + count - limit, info.when_full == 'wait'
   if waits and #holds == 0 and wanted > math.max(tonumber(info.released), first) then return nil, '' end
@@ -103,7 +104,7 @@ local function append(name, size, bytes, count, rows)
     if taken == rows then
       call('SET', key, part)
     else
-      -- At its full size from the start: a string that grows is given up to twice what it needs.
+      -- A page gets its full size at once, because Redis gives a growing string up to twice the memory that it needs.
       if offset == 0 then call('SETRANGE', key, rows * size - 1, '\0') end
       call('SETRANGE', key, offset * size, part)
     end
@@ -205,7 +206,7 @@ function actions.put(_, writer, number, count, ...)
   return {'OK'}
 end
 
--- Give up a put whose fate is unknown: if it is not stored by now it never will be.
+-- Use up the number of a put whose outcome is unknown, so that it can no longer be stored if it has not been by now.
 function actions.pass(_, writer, number)
   if tonumber(call('HGET', own('puts'), writer) or 0) == number - 1 then call('HSET', own('puts'), writer, number) end
 end
@@ -227,7 +228,8 @@ function actions.finish(_, writer, chunks)
   return {'OK'}
 end
 
--- The rest is for readers. This sets a hold, which also takes in the newest `reach` samples, and describes the stream.
+-- The remaining actions are for readers. This one describes the stream and sets a reader's hold, which `claim` gives as
+-- JSON. The hold also takes in the newest `reach` samples.
 function actions.look(holder, claim, reach)
   local is_whole, waiting = 1, 0
   if info.origin and limit > 0 and holder then

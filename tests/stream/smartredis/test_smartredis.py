@@ -24,8 +24,7 @@ from support.smartredis import (  # noqa: F401
 
 import feedline
 from feedline import ConfigError, Loader, SmartRedisList, StreamError
-from feedline.stream.smartredis import log as smartredis_log
-from feedline.stream.smartredis import watch as smartredis_watch
+from feedline.stream.server import KeyListener
 
 
 def targets_of(batches):
@@ -140,7 +139,7 @@ def test_an_ensemble_resumes_exactly_under_another_name_and_world_size(database,
 
 
 def test_ranks_that_race_with_producers_and_each_other_read_each_sample_once(database, monkeypatch):
-    monkeypatch.setattr(smartredis_log, "_ENTRIES_AT_A_TIME", 4)
+    monkeypatch.setattr("feedline.stream.smartredis.source._ENTRIES_AT_A_TIME", 4)
     producers = [Producer(database.name, name) for name in "abc"]
     source = SmartRedisList(database.name, producers=list("abc"), mode="once", reader="job", timeout=60)
 
@@ -211,9 +210,9 @@ def test_spawned_workers_read_it(database):
 
 
 def test_waiting_sends_nothing_until_a_list_grows(database, monkeypatch):
-    monkeypatch.setattr(smartredis_watch, "LONGEST_BLOCK", 1000)  # so that only news can end the wait
-    waits, block = threading.Semaphore(0), smartredis_watch.Watch._block
-    monkeypatch.setattr(smartredis_watch.Watch, "_block", lambda *given: (waits.release(), block(*given)))
+    monkeypatch.setattr("feedline.stream.server._LONGEST_BLOCK_SECONDS", 1000)  # Only a change can end the wait.
+    waits, block = threading.Semaphore(0), KeyListener._block
+    monkeypatch.setattr(KeyListener, "_block", lambda *given: (waits.release(), block(*given)))
     producer, source = Producer(database.name, "b"), SmartRedisList(database.name, producers=["a", "b"], timeout=400)
     with ThreadPoolExecutor(1) as pool:
         count = pool.submit(lambda: source.num_classes)
@@ -257,7 +256,7 @@ def test_it_polls_where_tracking_is_refused_and_survives_a_restart(database, mon
 
 @pytest.mark.slow
 def test_a_cluster_is_read_and_waited_on(database, monkeypatch):
-    monkeypatch.setattr(smartredis_watch, "LONGEST_BLOCK", 1000)
+    monkeypatch.setattr("feedline.stream.server._LONGEST_BLOCK_SECONDS", 1000)
     with cluster_with_stand_in() as (nodes, addresses), ThreadPoolExecutor() as pool:
         monkeypatch.setenv("SSDB", ",".join(addresses))
         monkeypatch.setenv("SR_DB_TYPE", "Clustered")

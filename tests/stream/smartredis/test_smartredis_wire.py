@@ -10,8 +10,8 @@ from support.redis_servers import RedisServer
 from support.smartredis import database, database_address  # noqa: F401
 
 import feedline
-from feedline.stream.smartredis import wire
-from feedline.stream.smartredis.environment import prefixes_of, urls_of
+from feedline.stream.smartredis.datasets import array_of, values_of
+from feedline.stream.smartredis.source import prefixes_of, urls_of
 
 NAMES = bytes.fromhex("07 0700000000000000 73616d706c6573 0700000000000000 74617267657473")
 SAMPLES = bytes.fromhex("00000000 0000803f 00000040 00004040")
@@ -32,13 +32,13 @@ REPLY = b"*6\r\n$5\r\ndtype\r\n$5\r\nFLOAT\r\n$5\r\nshape\r\n*2\r\n:2\r\n:2\r\n$
     ],
 )
 def test_captured_metadata_is_decoded(field, values):
-    assert repr(wire.values_of(bytes.fromhex(field))) == repr(values)
+    assert repr(values_of(bytes.fromhex(field))) == repr(values)
 
 
 @pytest.mark.parametrize("field", [b"", b"1", b"\x04\x01\x00", NAMES[:-1], NAMES + b"\x00"])
 def test_other_bytes_are_not_taken_for_metadata(field):
     with pytest.raises(ValueError, match="not SmartRedis metadata"):
-        wire.values_of(field)
+        values_of(field)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_other_bytes_are_not_taken_for_metadata(field):
 )
 def test_unusable_tensors_are_refused(dtype, shape, problem):
     with pytest.raises(ValueError, match=problem):
-        wire.array_of([b"dtype", dtype, b"shape", shape, b"blob", SAMPLES])
+        array_of([b"dtype", dtype, b"shape", shape, b"blob", SAMPLES])
 
 
 @pytest.mark.parametrize("prefix", ["", "sim_0."])
