@@ -5,6 +5,7 @@ import inspect
 import itertools
 import pickle
 import sys
+import warnings
 
 import pytest
 from hypothesis import settings
@@ -177,7 +178,7 @@ def test_a_state_saved_after_a_peek_resumes_with_what_the_unbroken_run_takes_nex
     assert [first_after(state) for state in states] == [seen[step]] * 2
 
 
-@pytest.mark.parametrize("count", [LONGEST_PEEK + 1, STEPS - 1])
+@pytest.mark.parametrize("count", [LONGEST_PEEK + 1, STEPS - 1, None])
 def test_a_long_look_at_the_data_inside_the_loop_leaves_the_state_alone_once_it_is_dropped(count):
     loader = fresh()
     for step, _ in enumerate(loader, 1):
@@ -213,6 +214,21 @@ def test_a_second_iterator_becomes_the_loop_once_it_is_too_long_for_a_peek():
     list(itertools.islice(abandoned, 7))
     steps = [steps_in(loader.state_dict())[1] for _ in loader]
     assert steps == [7] * LONGEST_PEEK + list(range(LONGEST_PEEK + 1, STEPS + 1))
+
+
+def test_an_abandoned_iterator_that_is_held_counts_for_one_epoch_at_most():
+    loader = fresh()
+    abandoned = iter(loader)
+    list(itertools.islice(abandoned, 7))
+    list(loader), list(loader)
+    assert steps_in(loader.state_dict()) == (1, STEPS)
+
+
+def test_peeks_inside_the_loop_are_not_taken_for_restarts():
+    loader = fresh()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len({str(next(iter(loader))) for _ in itertools.islice(loader, STEPS - 1)}) == 1
 
 
 def test_an_iterator_that_is_read_now_and_then_beside_the_loop_never_counts():

@@ -79,7 +79,7 @@ def one_ahead(loader, gpu):
     """An iterator that has handed over its second batch, and has begun to copy the third."""
     batches = iter(loader)
     next(batches)
-    assert eventually(lambda: batches._queue._under_way[1][1].peek() and batches._queue.peek())
+    assert eventually(lambda: batches._queue._under_way[1][1].if_ready() and batches._queue.if_ready())
     next(batches)
     assert (len(gpu.uploaded), len(gpu.guarded)) == (6, 4)
     return batches

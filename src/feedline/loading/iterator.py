@@ -39,7 +39,12 @@ class Setup:
 
     def upload_early(self, queue: BatchQueue) -> Upload | None:
         """Start on the next batch's copy, so that it overlaps the step even in a loop that waits for each one."""
-        if self.delivery.gpu is None or self.transforms_late or self.part != "all" or (result := queue.peek()) is None:
+        if (
+            self.delivery.gpu is None
+            or self.transforms_late
+            or self.part != "all"
+            or (result := queue.if_ready()) is None
+        ):
             return None
         return Upload(result.batch, self.delivery.gpu)
 
@@ -70,7 +75,7 @@ class Setup:
             return run_on_batch(step, "batch_transform", self.batch_transform, *arguments)
 
 
-class Workers:
+class LoaderQueues:
     """Keeps track of a loader's running queues, so that a later pass can take one over and `close` can stop them."""
 
     def __init__(self) -> None:
@@ -109,12 +114,12 @@ class LoaderIterator(Iterator[Any]):
     All of an epoch's closing work is done before its last batch is returned, since some trainers never ask again.
     """
 
-    def __init__(self, loader: _IteratedLoader, workers: Workers) -> None:
-        self._loader, self._workers = loader, workers
+    def __init__(self, loader: _IteratedLoader, queues: LoaderQueues) -> None:
+        self._loader, self._queues = loader, queues
         self._begun: tuple[Setup, Pass] | None = None
         self._queue: BatchQueue | None = None
         self._early: Upload | None = None
-        workers.iterators.add(self)
+        queues.iterators.add(self)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -157,7 +162,7 @@ class LoaderIterator(Iterator[Any]):
             this_pass.stop()
             raise StopIteration
         if self._queue is None or self._queue.is_inherited:
-            self._queue, self._early = self._workers.queue_for(setup.work), None
+            self._queue, self._early = self._queues.queue_for(setup.work), None
         step, future = self._queue.take(setup.plan, epoch, offset)
         try:
             batch = setup.finish(future.wait(), step, self._early)
@@ -175,4 +180,4 @@ class LoaderIterator(Iterator[Any]):
     def _give_back(self) -> None:
         queue, self._queue, self._early = self._queue, None, None
         if queue is not None:
-            self._workers.give_back(queue)
+            self._queues.give_back(queue)

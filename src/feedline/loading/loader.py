@@ -14,7 +14,7 @@ from feedline.errors import ConfigError, check_callable, warn, whole_number
 from feedline.loading.check_ranks import check_ranks
 from feedline.loading.epoch_range import epochs_of
 from feedline.loading.explain import describe, warnings_for
-from feedline.loading.iterator import LoaderIterator, Setup, Workers
+from feedline.loading.iterator import LoaderIterator, LoaderQueues, Setup
 from feedline.loading.lightning_internals import position_to_resume, steps_resumed_by_caller
 from feedline.loading.position import Cursor, Pass
 from feedline.loading.samplers import BatchSamplerView, SamplerView, Sampling
@@ -99,7 +99,7 @@ class Loader(Generic[_Sample]):
         self._split_stages = split_stages
         self._cursor = Cursor(self._sampling.requested_epoch() or 0)
         self._warned: set[str] = set()
-        self._workers = Workers()
+        self._queues = LoaderQueues()
         if set_seed := scaling_method(dataset, "set_seed"):
             set_seed(self._sampling.seed, self._sampling.shuffled)
         self._epochs = epochs_of(dataset, self._sampling, self._sharding)
@@ -153,7 +153,7 @@ class Loader(Generic[_Sample]):
         return self._plan().count()
 
     def __iter__(self) -> Iterator[Any]:
-        return LoaderIterator(self, self._workers)
+        return LoaderIterator(self, self._queues)
 
     def set_epoch(self, epoch: int) -> None:
         """Start `epoch` from its beginning, or from a position just loaded for it. Without it, epochs count up."""
@@ -188,7 +188,7 @@ class Loader(Generic[_Sample]):
 
     def close(self) -> None:
         """Stop all workers and let go of their memory. Iterating again starts new ones."""
-        self._workers.close()
+        self._queues.close()
         self._epochs.close()
 
     def __enter__(self) -> "Loader[_Sample]":
@@ -198,10 +198,10 @@ class Loader(Generic[_Sample]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_workers"}
+        return {name: value for name, value in vars(self).items() if name != "_queues"}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes, _workers=Workers())  # A copy starts with nothing running.
+        vars(self).update(attributes, _queues=LoaderQueues())  # A copy starts with nothing running.
 
     def _plan(self) -> Plan:
         return self._epochs.plan(self._synced_cursor().start.epoch)

@@ -83,13 +83,14 @@ class Pass:
     """One iterator's own position. Only the iterator holds it, so the cursor can tell when the iterator is dropped."""
 
     def __init__(self, cursor: Cursor) -> None:
-        cursor.restarts += cursor._has_begun
+        cursor.restarts += cursor._has_begun and _if_open(cursor._loop) is None  # A peek in a loop is no restart.
         cursor._has_begun, cursor._was_set = True, False
         self._cursor, self._seeks_seen, self._epochs_set_seen = cursor, cursor._seeks, cursor._epochs_set
         self.position = cursor.start
         self.is_finished = False  # The pass has no more batches.
         self.is_open = True  # Its loop is still running, because it has raised neither StopIteration nor an error.
         self._batches = self._batches_in_a_row = 0
+        self._was_lapped = False  # Another pass has gone through a whole epoch since this one's last batch.
 
     def follow_seek(self) -> None:
         """Apply a seek that was made inside the loop. One that lands in another epoch finishes this pass."""
@@ -107,16 +108,16 @@ class Pass:
         position, following = Position(self.position.epoch, offset, is_last), Position(self.position.epoch + 1)
         in_a_row = self._batches_in_a_row + 1 if _if_open(cursor._peek) is self else 1
         loop = _if_open(cursor._loop)
-        is_peek = (
-            loop is not None and loop is not self and not is_last and (in_a_row <= LONGEST_PEEK or loop._is_midway())
-        )
+        is_short = in_a_row <= LONGEST_PEEK and not is_last
+        peeks_into = loop if loop is not None and loop is not self and (is_short or loop._is_midway()) else None
         # Nothing below calls a function, where a Ctrl-C could be raised after the batch has been counted.
-        self.position, self.is_finished, self.is_open, self._batches_in_a_row = position, is_last, True, in_a_row
-        self._batches += batches
-        if is_peek:
+        self.position, self.is_finished, self.is_open = position, is_last, True
+        self._batches, self._batches_in_a_row, self._was_lapped = self._batches + batches, in_a_row, False
+        if peeks_into is None:
+            cursor._committed, cursor._loop, cursor._peek = position, this, None
+        else:
             cursor._peek = this
-            return
-        cursor._committed, cursor._loop, cursor._peek = position, this, None
+            peeks_into._was_lapped |= is_last
         if is_last and self._epochs_set_seen == cursor._epochs_set:  # A later `set_epoch` must not be undone.
             cursor.start, cursor._has_begun, cursor.restarts = following, False, 0
         if is_last and self._batches > 1:  # A single batch may have been a peek.
@@ -131,7 +132,7 @@ class Pass:
     def _is_midway(self) -> bool:
         """Tell whether this looks like a training loop that is in the middle of its epoch and will go on."""
         is_undisturbed = (self._seeks_seen, self._epochs_set_seen) == (self._cursor._seeks, self._cursor._epochs_set)
-        return self._batches > LONGEST_PEEK and not self.is_finished and is_undisturbed
+        return self._batches > LONGEST_PEEK and is_undisturbed and not (self.is_finished or self._was_lapped)
 
 
 def _if_open(reference: "weakref.ref[Pass] | None") -> Pass | None:

@@ -78,9 +78,9 @@ class BatchQueue:
         self._expected = self._following if step.steps_left or reads_across_epochs else None
         return step, future
 
-    def peek(self) -> BatchResult | None:
+    def if_ready(self) -> BatchResult | None:
         """Return the batch after the last one taken, if it is ready."""
-        return self._under_way[0][1].peek() if self._under_way else None
+        return self._under_way[0][1].if_ready() if self._under_way else None
 
     def _fetch_from(self, find_ranges: RangeFinder, plan: Plan, epoch: int, position: int) -> None:
         if self._read_ahead is not None and self._following == (plan, epoch, position):

@@ -97,7 +97,7 @@ class BatchResult(NamedTuple):
 
 class BatchFuture(NamedTuple):
     wait: Callable[[], BatchResult]  # This raises the batch's error, if it has one.
-    peek: Callable[[], BatchResult | None] = lambda: None  # This gives the same batch, but only if it is ready.
+    if_ready: Callable[[], BatchResult | None] = lambda: None  # This gives the same batch, but only if it is ready.
 
 
 class BatchPromise:

@@ -42,7 +42,8 @@ class Reader:
         return id(self.dataset)
 
     def explain(self) -> list[str]:
-        return [f"Not native: {type(self.dataset).__name__} is read through its own __getitem__."]
+        kind = type(self.dataset).__name__
+        return [f"Native: {kind}." if filler_of(self) else f"Not native: {kind} is read through its own __getitem__."]
 
     def begin_epoch(self, epoch: int) -> None:
         """Learn which epoch is about to be read. Each process that reads gets this call, after a resume too."""
@@ -57,7 +58,8 @@ class Source(torch.utils.data.Dataset[Any]):
     def _reader(self, dtype: torch.dtype | None) -> Reader:
         """Make a reader whose filler writes `dtype`, if that is given, in place of the inputs' floating type.
 
-        The loader asks for uint8 only if the filler has a `pixel_table`, and then does the look-up itself.
+        A reader may ignore `dtype`, since the loader casts whatever is left. The loader asks for uint8 only if
+        the filler has a `pixel_table`, and then does the look-up itself.
         """
         raise NotImplementedError
 
@@ -105,6 +107,7 @@ class Filler:
     """Writes samples straight into a batch, on any thread and without running the user's code."""
 
     layout: Layout
+    # For a bad sample, this raises a `SampleError` that names it. No other error leads to a replacement.
     fill: Callable[[Run], None]
     # If the layout leaves a shape open, this finds it from a sample's index and key.
     shape_of: Callable[[int, int], tuple[int, ...]] = lambda index, key: ()
