@@ -104,7 +104,7 @@ def source(request, folder, tmp_path):
 
 @pytest.fixture
 def reference(source):
-    """Three epochs, uninterrupted, on one rank without workers."""
+    """Read three epochs, uninterrupted, on one rank without workers."""
     return global_batches(on_ranks(source, 1, num_workers=0, **SHUFFLED), epochs=3)
 
 
@@ -153,7 +153,7 @@ def test_batches_have_the_make_that_a_dataloader_gives(source):
 def test_the_trainers_generators_are_untouched(source, workers):
     def next_draws(between):
         torch.manual_seed(0), np.random.seed(0), random.seed(0)
-        np.random.normal(), random.gauss(0, 1)  # each keeps a second number in hand
+        np.random.normal(), random.gauss(0, 1)  # Each of these keeps a second number in hand.
         between()
         return torch.rand(1).item(), np.random.normal(), np.random.rand(), random.gauss(0, 1), random.random()
 

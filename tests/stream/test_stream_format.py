@@ -1,4 +1,4 @@
-"""What docs/streams.md promises, and version 1 of the format. The golden sample must never change."""
+"""What the manual promises of streams, and version 1 of the format. The golden sample must never change."""
 
 import json
 import os
@@ -83,7 +83,7 @@ def test_a_foreign_writer_gets_the_documented_replies(place, redis_server):
 
 
 def contents(client, origin):
-    """Every key, with what depends on the time or on chance made constant."""
+    """Return every key, with what depends on the time or on chance made constant."""
 
     def pairs(mapping):
         return {name.decode(): value.decode() for name, value in mapping.items()}
@@ -137,7 +137,7 @@ def test_a_version_1_stream_is_read_resumed_and_continued_and_a_later_version_is
             loader.load_state_dict(golden["state"])
             assert epoch_of(loader) == golden["rest"]
             assert sorted(epoch_of(loader)) == list(range(17, 29))
-        client.delete("feedline:{golden}:0123456789ab:holds")  # or the writer would wait for its reader
+        client.delete("feedline:{golden}:0123456789ab:holds")  # Otherwise the writer would wait for its reader.
         with written(place, 0, **SETTINGS) as out, reading(place, 30) as loader:
             out.put(**numbered(29, 31))
             out.finish()

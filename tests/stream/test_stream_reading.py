@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import signal
+import socket
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from torchvision import transforms as T
 
 import feedline
 from feedline import ConfigError, RedisStream, StateError, StreamError, Topology
+from feedline.stream import jobs
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.filterwarnings("ignore:.*which is slower:feedline.FeedlineWarning")
@@ -329,3 +331,15 @@ def test_bad_arguments_are_refused(place, options, message):
     written(place, 8)
     with pytest.raises(ConfigError, match=message):
         list(reading(place, **options))
+
+
+def test_the_first_name_that_is_proposed_goes_into_the_process_groups_store(monkeypatch):
+    """This fails if torch changes the private function that gives out the store."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+    monkeypatch.setattr(jobs, "_has_peers", lambda: True)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        names = [jobs.first_proposed(*proposal) for proposal in [("train", "a"), ("train", "b"), ("test", "c")]]
+    finally:
+        torch.distributed.destroy_process_group()
+    assert names == ["a", "a", "c"]

@@ -32,7 +32,7 @@ def test_dropping_spares_a_running_epoch_without_stalling_the_writer_or_keeping_
         seen, state = numbers_in(next(batches)), loader.state_dict()
         for start in range(16, 400, 8):
             out.put(**numbered(start, start + 8))
-        assert len(redis_server.client.keys(f"*{place[1]}*:samples")) == 16  # of two samples each
+        assert len(redis_server.client.keys(f"*{place[1]}*:samples")) == 16  # Each page holds two samples.
         assert sorted(seen + epoch_of(batches)) == list(range(16))
         at_end = loader.state_dict()
         assert sorted(epoch_of(loader)) == list(range(384, 400))
@@ -75,7 +75,7 @@ def test_two_jobs_read_each_sample_once_through_a_small_bound(place, when_full, 
         return seen
 
     for loader in loaders:
-        len(loader)  # so that each is known to the writer
+        len(loader)  # This makes each reader known to the writer.
     jobs, sizes = [meanwhile(read, loader) for loader in loaders], []
     for start in range(8, 200, chunk):
         out.put(**numbered(start, min(start + chunk, 200)))
@@ -110,7 +110,7 @@ def test_a_slow_readers_hold_lasts_and_a_dead_ones_expires(place, monkeypatch):
         state = slow.state_dict()
         log = slow._epochs._subscribed()._log
         with monkeypatch.context() as patch:
-            patch.setattr(log._stream, "run", lambda *arguments, **options: None)  # as silent as a killed process
+            patch.setattr(log._stream, "run", lambda *arguments, **options: None)  # It acts as if it were killed.
             written(place, 0, max_samples=16).put(**numbered(16, 28))
     with reading(place, mode="once") as resumed:
         resumed.load_state_dict(state)
@@ -141,9 +141,8 @@ def test_a_snapshot_outside_a_loader_says_when_it_was_trimmed(place):
 
 @pytest.mark.slow
 def test_memory_is_flat_in_reader_and_server_over_a_hundred_windows(monkeypatch):
-    monkeypatch.setattr(
-        "feedline.stream.redis._LEASE_SECONDS", 6000
-    )  # a renewal would open one more connection, with its buffer
+    # A renewal would open one more connection, with its buffer.
+    monkeypatch.setattr("feedline.stream.redis._LEASE_SECONDS", 6000)
     with RedisServer() as server:
         place, window, width = (server.url, "long"), 64, 2048
         out, marks = written(place, 0, max_samples=window, when_full="drop"), []

@@ -16,6 +16,9 @@ class EpochRange(NamedTuple):
     extra: int = 0  # This many samples at the end were added on a resume. They are read last, whatever the shuffle.
 
 
+Cut = EpochRange  # Pickles from a release ask for the class by this name.
+
+
 class Subscription(Protocol):
     """One loader's connection to a log, which also keeps the samples in use from being trimmed."""
 

@@ -1,7 +1,7 @@
 """Names the job that a loader belongs to, so that its ranks share their epoch ranges and no other job does.
 
 The name goes through the process group's store, which torch gives out only by a private function.
-tests/integration/test_stream_job.py fails when that function changes.
+tests/stream/test_stream_reading.py fails when that function changes.
 """
 
 import os

@@ -24,6 +24,19 @@ _MOVED = {
     "storage.settings:Settings": "storage.remote:StorageOptions",
     "storage.pages:Pages": "storage.disk_cache:DiskCache",
     "storage.ledger:Ledger": "storage.disk_cache:DiskBudget",
+    "stream.address:Address": "stream.redis_internals:Address",
+    "stream.modes:Coverage": "stream.log:Coverage",
+    "stream.pages:Pages": "stream.redis:PageRows",
+    "stream.samples:StreamCut": "stream.epoch_dataset:EpochDataset",
+    "stream.selection:Selection": "stream.epoch_dataset:FieldSelection",
+    "stream.wire:FieldType": "stream.wire_format:FieldType",
+    "stream.wire:Home": "stream.wire_format:StoredStream",
+    "stream.wire:Info": "stream.wire_format:StreamInfo",
+    "stream.smartredis_log:Wanted": "stream.smartredis.datasets:TensorChoice",
+    "stream.smartredis_record:Record": "stream.smartredis.merge_order:MergeOrder",
+    "stream.smartredis_chunks:ChunkCache": "stream.smartredis.chunks:ChunkCache",
+    "stream.smartredis_chunks:ChunkRows": "stream.smartredis.chunks:ChunkRows",
+    "stream.smartredis_datasets:Datasets": "stream.smartredis.datasets:Datasets",
 }
 
 

@@ -121,7 +121,7 @@ def test_an_ensemble_resumes_exactly_under_another_name_and_world_size(database,
     first.put_numbered(0, 5, 12)
     epochs = [iter(rank) for rank in ranks]
     begun = targets_of([next(epochs[0])])
-    second.put_numbered(108, 112)  # too late for this epoch, also on the rank that has not begun it
+    second.put_numbered(108, 112)  # This is too late for the epoch, even on the rank that has not begun it.
     begun += targets_of([next(epochs[1])])
     state = ranks[0].state_dict()
     assert state == ranks[1].state_dict()

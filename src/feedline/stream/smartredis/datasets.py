@@ -1,6 +1,6 @@
 """All that Feedline knows of how SmartRedis lays out datasets in Redis, and of what RedisAI answers.
 
-Neither project documents this, so tests/stream/smartredis/ checks it against the real client and captured replies.
+This is no public interface, so tests/stream/smartredis/ checks it against the real client and captured replies.
 A producer's keys are only ever read.
 """
 
