@@ -10,8 +10,7 @@ PACKAGE = Path(__file__).parents[1] / "src" / "feedline"
 # Each of these files holds all that leans on one other library's internals, so it may use that library's private names.
 USES_LIBRARY_INTERNALS = {
     "image/translate/from_torchvision.py",
-    "runtime/torch_internals.py",
-    "stream/jobs.py",
+    "util/torch_internals.py",
     "stream/redis_internals.py",
 }
 # These are documented, and have an underscore only so that they cannot clash with a field.

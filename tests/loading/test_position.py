@@ -57,11 +57,12 @@ class Script(RuleBasedStateMachine):
         self.is_set = False
         return self.start
 
-    @rule()
-    def iterate(self):
+    @rule(is_for_loop=st.booleans())
+    def iterate(self, is_for_loop):
         """This breaks out of the loop before, if there was one."""
         self.held.clear()
-        self.loop, self.at = iter(self.loader), None
+        self.loop = (batch for batch in self.loader) if is_for_loop else iter(self.loader)
+        self.at, self.is_for_loop = None, is_for_loop
 
     @precondition(lambda self: self.loop is not None)
     @rule(count=st.integers(1, STEPS))
@@ -109,19 +110,24 @@ class Script(RuleBasedStateMachine):
         self.loop = self.at = None
 
     @precondition(lambda self: self.at is not None)
-    @rule(count=st.integers(1, LONGEST_PEEK), holds=st.booleans())
+    @rule(count=st.integers(1, STEPS), holds=st.booleans())
     def peek(self, count, holds):
         epoch, step = self.start
         if step + count >= STEPS:
             return  # A pass that finishes its epoch is no peek.
+        is_sure = self.is_for_loop and not self.was_set_in_loop
+        if count > LONGEST_PEEK and (holds or not is_sure):
+            return  # This may be a new loop.
         self.begin()
         batches = iter(self.loader)
-        assert listed(itertools.islice(batches, count)) == [batch_at(epoch, step + k) for k in range(count)]
-        if holds and (epoch != self.done[0] or step + count <= self.done[1]):  # One that is held and ahead is no peek.
+        assert listed(list(itertools.islice(batches, count))) == [batch_at(epoch, step + k) for k in range(count)]
+        # In a loop that calls `next`, one that is held and ahead is no peek.
+        if holds and (is_sure or epoch != self.done[0] or step + count <= self.done[1]):
             self.held.append(batches)
 
     @rule(epoch=st.integers(0, 3))
     def set_epoch(self, epoch):
+        self.held.clear()
         self.loader.set_epoch(epoch)
         if self.loaded is not None and self.loaded[0] != epoch:
             self.loaded = None
@@ -164,7 +170,7 @@ TestScript.settings = settings(max_examples=150, stateful_step_count=30)
 
 @pytest.mark.parametrize("holds", [False, True])
 @pytest.mark.parametrize("count", [1, 2, LONGEST_PEEK])
-@pytest.mark.parametrize("step", [LONGEST_PEEK, 6, STEPS, STEPS + 5])
+@pytest.mark.parametrize("step", [1, 2, 6, STEPS, STEPS + 5])
 def test_a_state_saved_after_a_peek_resumes_with_what_the_unbroken_run_takes_next(step, count, holds):
     loader, seen = fresh(), []
     for _ in range(2):
@@ -182,12 +188,12 @@ def test_a_state_saved_after_a_peek_resumes_with_what_the_unbroken_run_takes_nex
 def test_a_long_look_at_the_data_inside_the_loop_leaves_the_state_alone_once_it_is_dropped(count):
     loader = fresh()
     for step, _ in enumerate(loader, 1):
-        if LONGEST_PEEK < step < STEPS:
+        if step < STEPS:
             list(itertools.islice(loader, count))
         assert steps_in(loader.state_dict()) == (0, step)
 
 
-@pytest.mark.parametrize(("taken", "epoch"), [(1, None), (LONGEST_PEEK, None), (7, 1), (STEPS, None)])
+@pytest.mark.parametrize(("taken", "epoch"), [(1, None), (LONGEST_PEEK, None), (7, None), (7, 1), (STEPS, None)])
 def test_a_state_saved_after_a_break_is_the_loops_although_an_older_iterator_is_held(taken, epoch):
     loader = fresh()
     older = iter(loader)
@@ -208,17 +214,46 @@ def test_a_peek_that_is_held_from_before_the_loop_does_not_hold_the_state_back()
         assert steps_in(loader.state_dict()) == (epoch, STEPS)
 
 
-def test_a_second_iterator_becomes_the_loop_once_it_is_too_long_for_a_peek():
+@pytest.mark.parametrize("taken", [1, 5, 7, STEPS])
+def test_a_for_loop_counts_from_its_first_batch_although_an_older_iterator_is_held(taken):
     loader = fresh()
-    abandoned = iter(loader)
+    warm_up = iter(loader)
+    list(itertools.islice(warm_up, taken))
+    assert [steps_in(loader.state_dict())[1] for _ in loader] == list(range(1, STEPS + 1))
+
+
+@pytest.mark.parametrize(("taken", "stop"), [(1, 2), (1, 4), (5, 6), (7, 5)])
+def test_a_for_loop_that_is_interrupted_counts_although_an_older_iterator_is_held(taken, stop):
+    loader = fresh()
+    warm_up = iter(loader)
+    list(itertools.islice(warm_up, taken))
+    for step, _ in enumerate(loader, 1):
+        if step == stop:
+            break
+    assert steps_in(loader.state_dict()) == (0, stop)
+
+
+def test_a_second_iterator_read_by_next_becomes_the_loop_once_it_is_too_long_for_a_peek():
+    loader = fresh()
+    abandoned, batches = iter(loader), iter(loader)
     list(itertools.islice(abandoned, 7))
-    steps = [steps_in(loader.state_dict())[1] for _ in loader]
+    steps = [(next(batches), steps_in(loader.state_dict())[1])[1] for _ in range(STEPS)]
     assert steps == [7] * LONGEST_PEEK + list(range(LONGEST_PEEK + 1, STEPS + 1))
+
+
+def test_a_for_statement_is_recognised_whatever_the_length_of_its_body():
+    loader, states = fresh(), []
+    body = "".join(f"    x = {number}\n" for number in range(400))
+    exec(
+        f"for _ in loader:\n{body}    list(itertools.islice(loader, 6)); states.append(loader.state_dict())",
+        globals() | locals(),
+    )
+    assert [steps_in(state) for state in states] == [(0, step) for step in range(1, STEPS + 1)]
 
 
 def test_an_abandoned_iterator_that_is_held_counts_for_one_epoch_at_most():
     loader = fresh()
-    abandoned = iter(loader)
+    abandoned = (batch for batch in loader)
     list(itertools.islice(abandoned, 7))
     list(loader), list(loader)
     assert steps_in(loader.state_dict()) == (1, STEPS)

@@ -105,9 +105,9 @@ def test_the_wait_includes_what_an_epoch_waits_for_at_its_start(monkeypatch):
     """A stream waits there for its data."""
     now, begin = [0.0], feedline.Loader._begin
 
-    def begin_late(loader):
+    def begin_late(loader, in_for_loop):
         now[0] += 7
-        return begin(loader)
+        return begin(loader, in_for_loop)
 
     monkeypatch.setattr(iterator, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(feedline.Loader, "_begin", begin_late)

@@ -210,7 +210,7 @@ class Pickles:
 
 
 class PickledSources:
-    """A data module's hyper-parameters may hold whole sources. Only the later version has to open the earlier's."""
+    """A data module's hyper-parameters may hold sources and loaders. A later version must open them."""
 
     def sources(self, folder, servers):
         np.save(folder / "rows.npy", np.arange(60).reshape(20, 3))
@@ -236,10 +236,35 @@ class PickledSources:
         for name, source in self.sources(folder, servers).items():
             yield name, trace(loader(source), epochs=1)["epochs"]
             (folder / f"{name}.pickle").write_bytes(pickle.dumps(source))
+        for name, value in self.loaders(servers).items():
+            (folder / f"{name}.loader").write_bytes(pickle.dumps(value))
+            yield name, self.going_on(value)
+
+    def loaders(self, servers):
+        weighted = data.WeightedRandomSampler(range(1, 54), 30, replacement=False)
+        loaders = {
+            "used loader": loader(photos(), batch_transform=feedline.Mixup(num_classes=3)),
+            "resumed loader": loader(numbers()),
+            "DistributedSampler": loader(numbers(), shuffle=None, sampler=data.DistributedSampler(numbers(), 2, 1)),
+            "WeightedRandomSampler": loader(numbers(), shuffle=None, sampler=weighted),
+            "stream loader": loader(feedline.RedisStream(servers.redis, "pickled") if servers.redis else numbers()),
+        }
+        for each in loaders.values():
+            list(each)
+        loaders["resumed loader"].skip(3)
+        module = feedline.lightning.DataModule(numbers(), batch_size=8)
+        list(module.train_dataloader())
+        return loaders | {"data module": module}
+
+    def going_on(self, value):
+        with value if isinstance(value, feedline.Loader) else value.train_dataloader() as batches:
+            return [batches.state_dict(), steps(batches), batches.stats()["samples"]]
 
     def read(self, folder, servers):
         for path in folder.glob("*.pickle"):
             yield path.stem, trace(loader(pickle.loads(path.read_bytes())), epochs=1)["epochs"]
+        for path in folder.glob("*.loader"):
+            yield path.stem, self.going_on(pickle.loads(path.read_bytes()))
 
 
 class Recorder(pl.LightningModule):

@@ -1,5 +1,6 @@
 """One pass over a loader: it takes each batch from the queue, finishes it and commits the position."""
 
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from feedline.errors import SampleError
-from feedline.loading.position import Pass, Position
+from feedline.loading.position import Pass, Position, is_for_statement
 from feedline.loading.stats import Stats
 from feedline.runtime.batch_queue import BatchQueue
 from feedline.runtime.batching import globals_restored, run_on_batch
@@ -105,7 +106,7 @@ class LoaderQueues:
 
 class _IteratedLoader(Protocol):
     def __len__(self) -> int: ...
-    def _begin(self) -> tuple[Setup, Pass]: ...
+    def _begin(self, in_for_loop: bool) -> tuple[Setup, Pass]: ...
 
 
 class LoaderIterator(Iterator[Any]):
@@ -126,7 +127,7 @@ class LoaderIterator(Iterator[Any]):
 
     def __next__(self) -> Any:
         asked = time.perf_counter()
-        setup, this_pass = self._begun = self._begun or self._loader._begin()
+        setup, this_pass = self._begun = self._begun or self._loader._begin(is_for_statement(sys._getframe().f_back))
         try:
             batch, step = self._take(setup, this_pass)
         except BaseException:

@@ -16,6 +16,7 @@ from feedline.loading.epoch_range import epochs_of
 from feedline.loading.explain import describe, warnings_for
 from feedline.loading.iterator import LoaderIterator, LoaderQueues, Setup
 from feedline.loading.lightning_internals import position_to_resume, steps_resumed_by_caller
+from feedline.loading.old_pickles import upgraded
 from feedline.loading.position import Cursor, Pass
 from feedline.loading.samplers import BatchSamplerView, SamplerView, Sampling
 from feedline.loading.sharding import Sharding
@@ -201,7 +202,7 @@ class Loader(Generic[_Sample]):
         return {name: value for name, value in vars(self).items() if name != "_queues"}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes, _queues=LoaderQueues())  # A copy starts with nothing running.
+        vars(self).update(upgraded(attributes), _queues=LoaderQueues())  # A copy starts with nothing running.
 
     def _plan(self) -> Plan:
         return self._epochs.plan(self._synced_cursor().start.epoch)
@@ -254,12 +255,12 @@ class Loader(Generic[_Sample]):
             if position := position_to_resume(self._cursor.position, plan, done):
                 self._cursor.seek(position)
 
-    def _begin(self) -> tuple[Setup, Pass]:
+    def _begin(self, in_for_loop: bool) -> tuple[Setup, Pass]:
         self._prepare_pass()
         setup = self._setup()
         self._epochs.begin(setup.plan.order, setup.work.reader)
         setup.work.reader.begin_epoch(self._cursor.start.epoch)
-        new_pass = Pass(self._cursor)
+        new_pass = Pass(self._cursor, in_for_loop)
         for topic, message in warnings_for(setup, new_pass.position, self._cursor.restarts):
             if topic not in self._warned:
                 self._warned.add(topic)

@@ -2,17 +2,22 @@
 
 Each iterator has a `Pass`, which holds its own position and commits it to the loader's `Cursor` as a batch is handed
 over. Nothing else moves the cursor, apart from `set_epoch` and `seek`, which the user asks for.
+
+With two iterators alive, one is the training loop's and the other is a peek or was abandoned. The calls that they make
+are the same either way, so `Pass._peeks_into` tells them apart by who asks for the batches and by how many.
 """
 
+import dis
 import weakref
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any, NamedTuple
 
 from feedline.errors import StateError
 from feedline.sampling.order import Order
 
 VERSION = 1
-# While two iterators are alive, one that has taken more batches than this looks like a training loop and not a peek.
+# A second iterator that takes more batches than this in a row may be a new training loop.
 LONGEST_PEEK = 4
 
 _REMEDIES = {
@@ -48,12 +53,8 @@ class Cursor:
     @property
     def position(self) -> Position:
         """The position after the last batch that the training loop was handed."""
-        peek, committed = _if_open(self._peek), self._committed
-        if peek is None:
-            return committed
-        # A second iterator counts for as long as it is held, if it has overtaken the first or has gone on and on.
-        is_ahead = peek.position.epoch == committed.epoch and peek.position > committed
-        return peek.position if is_ahead or peek._batches_in_a_row > LONGEST_PEEK else committed
+        peek, loop = _if_open(self._peek), _if_open(self._loop)
+        return peek.position if peek is not None and peek._counts_while_held(loop) else self._committed
 
     def set_epoch(self, epoch: int) -> None:
         if self._loaded is not None and self._loaded.epoch != epoch:
@@ -82,11 +83,11 @@ class Cursor:
 class Pass:
     """One iterator's own position. Only the iterator holds it, so the cursor can tell when the iterator is dropped."""
 
-    def __init__(self, cursor: Cursor) -> None:
+    def __init__(self, cursor: Cursor, in_for_loop: bool) -> None:
         cursor.restarts += cursor._has_begun and _if_open(cursor._loop) is None  # A peek in a loop is no restart.
         cursor._has_begun, cursor._was_set = True, False
         self._cursor, self._seeks_seen, self._epochs_set_seen = cursor, cursor._seeks, cursor._epochs_set
-        self.position = cursor.start
+        self.position, self._in_for_loop = cursor.start, in_for_loop
         self.is_finished = False  # The pass has no more batches.
         self.is_open = True  # Its loop is still running, because it has raised neither StopIteration nor an error.
         self._batches = self._batches_in_a_row = 0
@@ -108,8 +109,7 @@ class Pass:
         position, following = Position(self.position.epoch, offset, is_last), Position(self.position.epoch + 1)
         in_a_row = self._batches_in_a_row + 1 if _if_open(cursor._peek) is self else 1
         loop = _if_open(cursor._loop)
-        is_short = in_a_row <= LONGEST_PEEK and not is_last
-        peeks_into = loop if loop is not None and loop is not self and (is_short or loop._is_midway()) else None
+        peeks_into = loop if loop is not None and self._peeks_into(loop, position, in_a_row) else None
         # Nothing below calls a function, where a Ctrl-C could be raised after the batch has been counted.
         self.position, self.is_finished, self.is_open = position, is_last, True
         self._batches, self._batches_in_a_row, self._was_lapped = self._batches + batches, in_a_row, False
@@ -129,10 +129,36 @@ class Pass:
             self._cursor._loaded = None
         self._seeks_seen, self.is_open = -1, False
 
-    def _is_midway(self) -> bool:
-        """Tell whether this looks like a training loop that is in the middle of its epoch and will go on."""
-        is_undisturbed = (self._seeks_seen, self._epochs_set_seen) == (self._cursor._seeks, self._cursor._epochs_set)
-        return self._batches > LONGEST_PEEK and is_undisturbed and not (self.is_finished or self._was_lapped)
+    def _peeks_into(self, loop: "Pass", position: Position, in_a_row: int) -> bool:
+        """Tell whether this pass is a peek, now that it has taken `in_a_row` batches since the last one of `loop`."""
+        if loop is self or (position.is_at_end and loop.is_finished):
+            return False
+        if loop._is_surely_running():
+            return True
+        has_overtaken = self._in_for_loop and position > self._cursor._committed
+        return in_a_row <= LONGEST_PEEK and not position.is_at_end and not has_overtaken
+
+    def _counts_while_held(self, loop: "Pass | None") -> bool:
+        """Tell whether a supposed peek is more likely a new loop. If it is dropped, the state goes back to `loop`."""
+        if self._batches_in_a_row > LONGEST_PEEK:
+            return True
+        if loop is None or loop._is_surely_running():
+            return False
+        committed = self._cursor._committed
+        return self._in_for_loop or (self.position.epoch == committed.epoch and self.position > committed)
+
+    def _is_surely_running(self) -> bool:
+        """A `for` statement drops its iterator when it ends, so one that is still alive is in the loop's body."""
+        is_undisturbed = self._epochs_set_seen == self._cursor._epochs_set and not self._was_lapped
+        return self._in_for_loop and is_undisturbed
+
+
+def is_for_statement(caller: FrameType | None) -> bool:
+    """Tell whether `caller` is asking for an item in a `for` statement, directly or through `enumerate` or the like."""
+    if caller is None:
+        return False
+    operations = (dis.opname[code] for code in caller.f_code.co_code[caller.f_lasti :: 2])
+    return next(name for name in operations if name != "EXTENDED_ARG") == "FOR_ITER"
 
 
 def _if_open(reference: "weakref.ref[Pass] | None") -> Pass | None:

@@ -12,7 +12,7 @@ from PIL import Image
 
 from feedline.errors import ConfigError
 from feedline.runtime.buffers import Buffers
-from feedline.runtime.torch_internals import collate, default_collate_fn_map
+from feedline.util.torch_internals import collate, default_collate_fn_map
 
 _LARGEST_UNPOOLED = 1 << 17
 _OPAQUE = (str, bytes, Sequence, Mapping, np.ndarray, torch.Tensor, enum.Enum, Image.Image, ModuleType, BaseException)

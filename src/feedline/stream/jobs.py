@@ -1,8 +1,4 @@
-"""Names the job that a loader belongs to, so that its ranks share their epoch ranges and no other job does.
-
-The name goes through the process group's store, which torch gives out only by a private function.
-tests/stream/test_stream_reading.py fails when that function changes.
-"""
+"""Names the job that a loader belongs to, so that its ranks share their epoch ranges and no other job does."""
 
 import os
 import secrets
@@ -12,6 +8,7 @@ from torch.utils.data import get_worker_info
 
 from feedline.errors import ConfigError
 from feedline.ranks.topology import Topology, in_process_group
+from feedline.util.torch_internals import default_store
 
 
 def fresh_name() -> str:
@@ -39,7 +36,7 @@ def first_proposed(purpose: str, name: str) -> str:
     # restarts, though. A job on several nodes therefore finds its earlier name, and goes on as it would with `reader=`.
     is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size())
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "") if is_one_node else ""
-    store = dist.distributed_c10d._get_default_store()
+    store = default_store()
     return str(store.compare_set(f"feedline/reader/{attempt}/{purpose}", "", name).decode())
 
 

@@ -19,10 +19,10 @@ from feedline.runtime.buffers import Buffers
 from feedline.runtime.failures import Failure
 from feedline.runtime.processes.channel import Channel
 from feedline.runtime.processes.worker import GRACE_SECONDS, Assignment, read_offsets, serve
-from feedline.runtime.torch_internals import storage_of
 from feedline.runtime.work import BatchFuture, BatchPromise, BatchResult, Work
 from feedline.sampling.plan import Step
 from feedline.storage.prefetch import PrefetchedBytes
+from feedline.util.torch_internals import storage_of
 
 _SMALLEST_SHARED = 1 << 20
 

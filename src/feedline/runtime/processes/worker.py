@@ -27,7 +27,6 @@ from feedline.runtime.buffers import Buffers
 from feedline.runtime.collation import attributes, stacker
 from feedline.runtime.failures import Failure
 from feedline.runtime.processes.channel import Channel
-from feedline.runtime.torch_internals import pose_as_worker
 from feedline.runtime.work import BatchResult
 from feedline.sampling.keys import derive
 from feedline.sampling.order import Order
@@ -35,6 +34,7 @@ from feedline.sampling.plan import Step
 from feedline.sources.adapters import reader_for
 from feedline.sources.protocol import Reader
 from feedline.storage.prefetch import PrefetchedBytes, using_prefetched
+from feedline.util.torch_internals import pose_as_worker
 
 GRACE_SECONDS = 0.25  # A worker has this long to finish after the loader has hung up.
 _DESCRIPTORS = "/proc/self/fd"

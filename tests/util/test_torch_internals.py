@@ -1,10 +1,14 @@
 """Each test fails if torch changes a private part that Feedline leans on."""
 
+import os
+from unittest import mock
+
 import torch
+from support.common import job_environment
 from support.forked import Forked
 from torch.utils.data import default_collate, get_worker_info
 
-from feedline.runtime import torch_internals
+from feedline.util import torch_internals
 
 
 def test_posing_as_a_worker_reaches_torchs_public_functions():
@@ -27,3 +31,13 @@ def test_the_storage_in_a_tensors_pickle_leads_to_its_memory():
     in_pickle = tensor.__reduce_ex__(5)[1][0]
     assert torch_internals.storage_of(in_pickle).data_ptr() == torch_internals.storage_of(tensor).data_ptr()
     assert torch_internals.storage_of([1]) is None
+
+
+def test_the_default_store_is_the_process_groups():
+    def seen():
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        return [torch_internals.default_store().compare_set("key", "", name) for name in ("first", "second")]
+
+    with mock.patch.dict(os.environ, job_environment()):
+        assert Forked(seen).result() == [b"first", b"first"]
