@@ -1,5 +1,6 @@
 import enum
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,6 +85,60 @@ class Pipeline:
         self, file: InMemory, key: int, catalogue: Catalogue | None, most_pixels: int
     ) -> NDArray[Any] | None: ...
     def array(self, image: NDArray[np.uint8], key: int) -> NDArray[Any] | None: ...
+
+# Planes are uint8 arrays of shape (C, H, W), where C is 1 or 3 and the stride along W is 1. The planes and pixels that
+# are returned below are new, contiguous and writable, and their memory is used again once nothing refers to it.
+#
+# An edit does what Pillow's method does:
+#   ("crop", left, top, right, bottom) is black wherever the box lies outside the image.
+#   ("flip", vertical) swaps top and bottom if `vertical` is true, and otherwise left and right.
+#   ("resize", width, height, resample, height_first) takes the number of any of Pillow's six filters. The order of the
+#   two passes changes the rounding, and Pillow's releases choose it differently. Nearest has no passes.
+# A function that takes edits returns None if a side would be empty or longer than 2**24, or if memory runs out.
+_Edit: TypeAlias = (
+    tuple[Literal["crop"], int, int, int, int]
+    | tuple[Literal["flip"], bool]
+    | tuple[Literal["resize"], int, int, int, bool]
+)
+
+class Jpeg:
+    """A file that is parsed, hashed and checked once, and then gives any number of views. Threads may share it."""
+
+    def __init__(self, data: bytes, catalogue: Catalogue | None, most_pixels: int) -> None:
+        """Fetches the file's seek points from the catalogue, or checks the whole scan and records them."""
+
+    @property
+    def sound(self) -> bool:
+        """Whether the native decoder takes this file and its scan is whole, so that Pillow would raise nothing."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The channels (1 for mode L, 3 for RGB), height and width. They are zero unless the file is sound."""
+
+    def edit(self, edits: Sequence[_Edit], /) -> NDArray[np.uint8] | None:
+        """Decodes only what the edits need, and returns planes. No edits give the whole image, and a crop gives a box.
+
+        Even a sound file is declined with None if a block that is needed overflows the inverse DCT.
+        """
+
+def edit_pixels(planes: NDArray[np.uint8], edits: Sequence[_Edit], /) -> NDArray[np.uint8] | None:
+    """Edits planes, which are read in place, and returns planes."""
+
+def edit_interleaved(pixels: NDArray[np.uint8], edits: Sequence[_Edit], /) -> NDArray[np.uint8] | None:
+    """Edits contiguous (H, W, depth) pixels, and returns planes. The depth is 1 for L, 3 for RGB or 4 for RGBX."""
+
+def interleave(planes: NDArray[np.uint8], depth: int, /) -> NDArray[np.uint8]:
+    """Returns (H, W, depth) pixels. One plane may stand for all three colours, and a fourth byte is 255."""
+
+def look_up(
+    planes: NDArray[np.uint8], table: NDArray[Any] | None, out: NDArray[Any], bypass_cache: bool = False
+) -> None:
+    """Writes `table[channel][pixel]` to `out`, or the pixel itself if there is no table.
+
+    `out` has the shape (C, H, W) and is contiguous or channels-last. `table` has the shape (C, 256) and the dtype of
+    `out`, with items of 1, 2, 4 or 8 bytes. One plane may stand for three channels. `bypass_cache` suits memory that
+    this process will not read soon.
+    """
 
 def warp(
     image: NDArray[np.uint8], matrix: tuple[float, ...], bicubic: bool, fill: tuple[int, ...], out: NDArray[np.uint8]
