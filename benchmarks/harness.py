@@ -5,6 +5,8 @@ import contextlib
 import hashlib
 import json
 import os
+import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -50,6 +52,11 @@ def timed_epochs(loader: Iterable[Any], epochs: int) -> list[float]:
             pass
         marks.append(time.perf_counter())
     return [marks[epoch + 1] - marks[epoch] for epoch in range(epochs)]
+
+
+def processor() -> str:
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return found[1] if found else platform.machine()
 
 
 def megabytes() -> float:
@@ -107,13 +114,17 @@ def compare(title: str, results: Mapping[str, list[Result]], key: str, ours: str
     """Print our rate against the best of the others; the ratio is taken round by round."""
     best = max((name for name in results if name != ours), key=lambda n: statistics.median(rates(results[n], key)))
     own, other = rates(results[ours], key), rates(results[best], key)
-    ratios = [one / two for one, two in zip(own, other, strict=True)]
-    print(f"{title}: {ours} {spread(own)}/s, {best} {spread(other)}/s, ratio {spread(ratios, '.2f')}", flush=True)
+    times = ratio(results[ours], results[best], key)
+    print(f"{title}: {ours} {spread(own)}/s, {best} {spread(other)}/s, ratio {times}", flush=True)
+
+
+def ratios(own: list[Result], other: list[Result], key: str) -> list[float]:
+    """They are taken round by round."""
+    return [one[key] / two[key] for one, two in zip(own, other, strict=True)]
 
 
 def ratio(own: list[Result], other: list[Result], key: str) -> str:
-    """Taken round by round."""
-    return spread([one[key] / two[key] for one, two in zip(own, other, strict=True)], ".2f")
+    return spread(ratios(own, other, key), ".2f")
 
 
 def table(titles: list[str], rows: Iterable[Iterable[Any]]) -> None:

@@ -7,8 +7,6 @@ peer is checked against torchvision and gets its best number of workers; Feedlin
 import argparse
 import importlib.metadata
 import json
-import platform
-import re
 import statistics
 from pathlib import Path
 from typing import Any
@@ -70,10 +68,9 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     import steady
 
     given = json.loads(options.settings.read_text())["workers"] if options.settings else {}
-    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     libraries = LIBRARIES + (PEER_LIBRARIES if options.peers else [])
     record = {
-        "processor": processor[1] if processor else platform.machine(),
+        "processor": harness.processor(),
         "cores": steady.CORES,
         "files": options.files,
         "versions": {name: importlib.metadata.version(name) for name in libraries},
@@ -123,7 +120,7 @@ def main() -> None:
     record = json.loads(options.results.read_text()) if options.redraw else measure(options)
     report(record)
     if "DALI on the CPU" in record["results"].get("training", {}):
-        options.chart.write_text(chart.draw(record))
+        options.chart.write_text(chart.draw_peers(record))
 
 
 if __name__ == "__main__":
