@@ -16,6 +16,7 @@ from feedline.util import old_names as _old_names
 
 if TYPE_CHECKING:
     from feedline.config import from_config
+    from feedline.dropin import DataLoader, install
     from feedline.image.mixup import Mixup
     from feedline.loading.loader import Loader
     from feedline.ranks.topology import Topology
@@ -36,6 +37,7 @@ __all__ = [
     "Arrays",
     "Cached",
     "ConfigError",
+    "DataLoader",
     "Fake",
     "FashionMNIST",
     "FeedlineError",
@@ -57,12 +59,14 @@ __all__ = [
     "broadcast",
     "broadcast_batches",
     "from_config",
+    "install",
 ]
 
 # Imported on first use, so that `import feedline` does not import torch.
 _HOMES = {
     "Arrays": "sources.arrays",
     "Cached": "sources.cached",
+    "DataLoader": "dropin",
     "Fake": "sources.arrays.fake",
     "FashionMNIST": "sources.arrays.mnist",
     "ImageFolder": "sources.folder",
@@ -79,6 +83,7 @@ _HOMES = {
     "broadcast": "runtime.broadcast",
     "broadcast_batches": "runtime.broadcast",
     "from_config": "config",
+    "install": "dropin",
 }
 
 _old_names.install()
