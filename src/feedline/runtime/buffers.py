@@ -1,8 +1,9 @@
-"""Memory for batches. Fresh pages cost about a quarter of the throughput, so large blocks are used again."""
+"""Memory for batches and samples. Fresh pages cost about a quarter of the throughput, so large blocks are used again."""
 
+import contextlib
 import math
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -16,6 +17,9 @@ from feedline.sources.protocol import as_array
 _SMALLEST_POOLED = 1 << 17  # malloc already reuses anything smaller.
 _ALIGNMENT = 64
 _MOST_IDLE = 8
+_SMALLEST_POOLED_SAMPLE = 1 << 14  # malloc gives the memory of a whole batch of samples back when they are freed.
+_SLAB_BYTES = 1 << 23  # NumPy asks for huge pages for an array of this size, which makes the first use cheap too.
+_SAMPLES_BETWEEN_TRIMS = 1 << 14
 
 
 class Buffers:
@@ -43,13 +47,9 @@ class Buffers:
             block = self._take(size)
             # The storage holds `array`, so the block comes back only once no tensor or view can reach it.
             array = np.ndarray(shape, _array_dtype(dtype), block)
-            self._leases[id(block)] = weakref.ref(array, self._returning(block))
+            self._leases[id(block)] = weakref.ref(array, _returning(self._idle, block))
         tensor = torch.from_numpy(array)
         return tensor if tensor.dtype == dtype else tensor.view(dtype), array
-
-    def _returning(self, block: NDArray[np.uint8]) -> Callable[[object], object]:
-        """Make a callback that runs no Python code, in which a Ctrl-C would be raised and then lost."""
-        return partial(next, map(self._idle.append, [block]))
 
     def _take(self, size: int) -> NDArray[np.uint8]:
         for _ in range(len(self._idle)):
@@ -60,9 +60,64 @@ class Buffers:
             if size <= len(block) <= 2 * size:
                 return block
             self._idle.append(block)
-        memory = np.empty(size + _ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % _ALIGNMENT
-        return memory[start : start + size]
+        return _aligned(size)
+
+
+class SampleBuffers:
+    """A pool for the tensors of samples, of which a whole batch is alive at once. It never waits either."""
+
+    def __init__(self) -> None:
+        self._idle: defaultdict[int, deque[NDArray[np.uint8]]] = defaultdict(deque)
+        self._leases: dict[int, weakref.ref[Any]] = {}
+        self._fewest_idle: dict[int, int] = {}  # So many blocks of each size have been idle ever since the last trim.
+        self._taken = 0
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALLEST_POOLED_SAMPLE:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        size += -size % (1 << size.bit_length() - 3)  # With four sizes to each doubling, similar samples share blocks.
+        idle = self._idle[size]
+        try:
+            block = idle.pop()
+        except IndexError:
+            block, *spare = _aligned(max(1, _SLAB_BYTES // size) * size).reshape(-1, size)
+            idle.extend(spare)
+        if len(idle) < self._fewest_idle.get(size, 0):
+            self._fewest_idle[size] = len(idle)
+        self._taken += 1
+        if self._taken % _SAMPLES_BETWEEN_TRIMS == 0:
+            self._trim()
+        array = np.ndarray(shape, _array_dtype(dtype), block)
+        self._leases[id(block)] = weakref.ref(array, _returning(idle, block))
+        tensor = torch.from_numpy(array)
+        return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+    def _trim(self) -> None:
+        for size, idle in list(self._idle.items()):
+            with contextlib.suppress(IndexError):  # Another thread has taken some.
+                for _ in range(self._fewest_idle.get(size, 0)):
+                    self._leases.pop(id(idle.popleft()), None)
+            self._fewest_idle[size] = len(idle)
+
+
+def tensor_over(memory: NDArray[np.uint8], dtype: torch.dtype) -> torch.Tensor:
+    """Return a flat tensor whose storage keeps `memory` for as long as the storage exists."""
+    tensor = torch.from_numpy(memory)
+    # Putting a tensor on a queue moves its data elsewhere, while arrays from an earlier .numpy() still point here.
+    vars(tensor.untyped_storage())["feedline_memory"] = memory
+    return tensor if dtype is torch.uint8 else tensor.view(dtype)
+
+
+def _returning(idle: deque[NDArray[np.uint8]], block: NDArray[np.uint8]) -> Callable[[object], object]:
+    """Make a callback that runs no Python code, in which a Ctrl-C would be raised and then lost."""
+    return partial(next, map(idle.append, [block]))
+
+
+def _aligned(size: int) -> NDArray[np.uint8]:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size]
 
 
 @cache

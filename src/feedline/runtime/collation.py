@@ -12,7 +12,7 @@ from PIL import Image
 
 from feedline.errors import ConfigError
 from feedline.runtime.buffers import Buffers
-from feedline.util.torch_internals import collate, default_collate_fn_map
+from feedline.util.torch_internals import collate, collate_tensor_fn, default_collate_fn_map
 
 _LARGEST_UNPOOLED = 1 << 17
 _OPAQUE = (str, bytes, Sequence, Mapping, np.ndarray, torch.Tensor, enum.Enum, Image.Image, ModuleType, BaseException)
@@ -36,6 +36,34 @@ def stacker(buffers: Buffers) -> Callable[..., torch.Tensor]:
         return torch.stack(tuple(tensors))
 
     return stack
+
+
+def pooled_collate(buffers: Buffers) -> Callable[[Any], Any]:
+    """Return a function that gives what `default_collate` gives outside a worker, with large tensors in `buffers`."""
+    pooled = stacker(buffers)
+
+    def stack(tensors: Any, *, collate_fn_map: Any = None) -> Any:
+        # torch.stack takes its type and layout from its inputs, and a pooled tensor is plain and row-major.
+        first = tensors[0]
+        if _is_large_and_row_major(first, len(tensors)) and all(type(each) is torch.Tensor for each in tensors):
+            return pooled(tensors)
+        return collate_tensor_fn(tensors, collate_fn_map=collate_fn_map)
+
+    def collate_samples(samples: Any) -> Any:
+        rules = default_collate_fn_map
+        if rules[torch.Tensor] is collate_tensor_fn:
+            rules = {**rules, torch.Tensor: stack}
+        return collate(samples, collate_fn_map=rules)
+
+    return collate_samples
+
+
+def _is_large_and_row_major(tensor: torch.Tensor, count: int) -> bool:
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    if tensor.nbytes * count <= _LARGEST_UNPOOLED:
+        return False
+    return tensor.stride() == tuple(tensor.shape[axis + 1 :].numel() for axis in range(tensor.ndim))
 
 
 def default_collator(buffers: Buffers) -> Callable[[Sequence[Any]], Any]:

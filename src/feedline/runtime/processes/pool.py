@@ -5,7 +5,6 @@ import io
 import itertools
 import multiprocessing
 import pickle
-import shutil
 import signal
 import threading
 import time
@@ -22,7 +21,7 @@ from feedline.runtime.processes.worker import GRACE_SECONDS, Assignment, read_of
 from feedline.runtime.work import BatchFuture, BatchPromise, BatchResult, Work
 from feedline.sampling.plan import Step
 from feedline.storage.prefetch import PrefetchedBytes
-from feedline.util.torch_internals import storage_of
+from feedline.util.torch_internals import free_shared_memory, storage_of
 
 _SMALLEST_SHARED = 1 << 20
 
@@ -195,13 +194,6 @@ class _FrugalPickler(ForkingPickler):
     def reducer_override(self, value: Any) -> Any:
         if (storage := storage_of(value)) is None:
             return NotImplemented
-        if storage.is_shared() or _SMALLEST_SHARED <= storage.nbytes() < _free_shared_memory() // 2:
+        if storage.is_shared() or _SMALLEST_SHARED <= storage.nbytes() < free_shared_memory() // 2:
             return NotImplemented
         return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-
-
-def _free_shared_memory() -> int:
-    try:
-        return shutil.disk_usage("/dev/shm").free
-    except OSError:
-        return 1 << 62  # A system without that folder has no such limit.
