@@ -34,6 +34,10 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  native/colour/blend.cpp
+  native/colour/blur.cpp
+  native/colour/hsv.cpp
+  native/colour/levels.cpp
   native/image/editor.cpp
   native/image/geometry.cpp
   native/image/output.cpp
@@ -53,6 +57,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/jpeg/markers.cpp
   native/jpeg/orientation.cpp
   native/jpeg/walk.cpp
+  native/python/colour.cpp
   native/python/module.cpp
   native/python/recipe.cpp
   native/seek/catalogue.cpp

@@ -9,6 +9,7 @@
 
 #include "image/output.h"
 #include "image/warp.h"
+#include "python/colour.h"
 #include "python/gil.h"
 #include "python/recipe.h"
 #include "workspace.h"
@@ -332,6 +333,7 @@ NB_MODULE(_native, module) {
         .def("file", &Pipeline::file, "path"_a, "key"_a, "catalogue"_a.none(), "most_pixels"_a)
         .def("array", &Pipeline::array, "image"_a, "key"_a);
     module.def("warp", &warp_into, "image"_a, "matrix"_a, "bicubic"_a, "fill"_a, "out"_a.noconvert());
+    bind_colour(module);
     module.def("take_costs", [] {
         const Costs costs = Workspace::of_this_thread().take_costs();
         return nb::make_tuple(costs.read_seconds, costs.decode_seconds, costs.index_hits, costs.index_misses);
