@@ -14,7 +14,7 @@ from torch.utils.data import Subset
 
 import feedline
 from feedline.cli.bench import worker_counts
-from feedline.cli.bench_diagnosis import STAGES, EpochFigures, Figures, ImageFigures, diagnose
+from feedline.cli.bench_diagnosis import STAGES, DropInFigures, EpochFigures, Figures, ImageFigures, diagnose
 from feedline.cli.bench_report import show_bench, summarise_bench
 from feedline.cli.check_findings import UNFUSED_START
 from feedline.cli.race import Race, pace, stock_twin
@@ -93,10 +93,15 @@ def test_the_limit_is_named_with_what_to_change(given, kinds, words):
 
 def test_the_rates_are_medians_beside_the_stock_loaders_best(capsys):
     stock = {0: [100.0], 2: [240.0, 250.0, 900.0], 4: [200.0]}
-    show_bench(summarise_bench("data", figures(DECODING, first=epoch(500), stock=stock, index_hit_rate=0.5)))
+    drop_in = DropInFigures(2, [375.0], [750.0], {"images": 9, "fast": 7, "fallbacks": {"CMYK": 2}})
+    given = figures(DECODING, first=epoch(500), stock=stock, drop_in=drop_in, index_hit_rate=0.5)
+    show_bench(summarise_bench("data", given))
     text = " ".join(capsys.readouterr().out.split())
     assert "DataLoader 250 samples/s with 2 workers, the best of 0, 2, 4 " in text
-    assert "first epoch 500 samples/s 2.0 times" in text
+    assert "feedline.DataLoader, first epoch 375 samples/s 1.5 times" in text
+    assert "feedline.DataLoader, later epochs 750 samples/s 3.0 times" in text
+    assert "the fast way for 7 of 9 images 2 fell back: CMYK" in text
+    assert "feedline.Loader, first epoch 500 samples/s 2.0 times" in text
     assert "indexed 1,000 samples/s 4.0 times" in text
     assert "differed widely" in text
 
@@ -136,6 +141,23 @@ def test_every_first_epoch_starts_without_an_index_and_a_later_one_has_it(tmp_pa
     assert os.environ["FEEDLINE_CACHE"] == str(cache)
 
 
+def test_the_drop_ins_later_run_repeats_only_what_its_first_run_has_read():
+    read = []
+
+    class Noting:
+        def __len__(self):
+            return 100
+
+        def __getitem__(self, index):
+            read.append(index)
+            return index
+
+    race = Race(feedline.Loader(Noting(), 5, num_workers=0), 1e-9)
+    timings = race.drop_in(0)
+    assert (timings.first.samples, timings.later.samples) == (5, 5)
+    assert read == [0, 1, 2, 3, 4] * 2
+
+
 def test_both_loaders_keep_to_the_samples_of_the_first_epoch():
     loader = feedline.Loader(range(100), 5, shuffle=True, num_workers=0)
     with Race(loader, 1e-9) as race:
@@ -151,6 +173,8 @@ def test_a_folder_with_a_bad_file_is_measured_and_nothing_is_left_behind(run, tm
     result = run("bench", "data", *QUICK, "--json")
     assert (result.status, result.json["bad_samples"], result.json["samples_timed"]) == (1, 1, 3)
     assert all(result.json[each]["rate"] > 0 for each in ("stock", "first_epoch", "later_epochs"))
+    assert all(result.json["drop_in"][each]["rate"] > 0 for each in ("first_epoch", "later_epochs"))
+    assert result.json["drop_in"]["workers"] == result.json["stock"]["workers"]
     assert sum(result.json["later_epochs"]["shares"].values()) == pytest.approx(1)
     assert os.listdir(tmp_path) == ["data"]
     assert running() <= before
@@ -175,7 +199,8 @@ def test_files_are_not_blamed_for_an_unfused_first_step(run, tmp_path, folder):
 def test_shards_are_measured_on_a_terminal(run_on_terminal, tmp_path):
     status, seen = run_on_terminal("bench", write_shards(tmp_path / "shards", (2, 2)), *QUICK)
     assert status == 0
-    assert all(words in seen for words in ("Measuring", "━", "DataLoader", "Feedline, first epoch", "Limit"))
+    rows = "torch's DataLoader", "feedline.DataLoader, first epoch", "feedline.Loader, first epoch"
+    assert all(words in seen for words in ("Measuring", "━", *rows, "Limit"))
 
 
 def test_a_sample_that_stops_training_stops_the_benchmark(run, tmp_path):

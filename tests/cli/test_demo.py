@@ -16,6 +16,11 @@ import feedline, feedline.cli
 feedline.Loader.load_state_dict = lambda self, state: None
 feedline.cli.main()
 """
+DROP_IN_THAT_TAKES_A_DRAW = """
+import torch, feedline, feedline.cli
+feedline.DataLoader.__iter__ = lambda self: (torch.rand(1), torch.utils.data.DataLoader.__iter__(self))[1]
+feedline.cli.main()
+"""
 
 
 def run(*arguments, python=("-m", "feedline"), **variables):
@@ -38,9 +43,10 @@ def test_it_learns_resumes_exactly_compares_rates_and_leaves_nothing_behind(cach
     accuracy, chance = map(int, re.search(r"accuracy (\d+)%, chance (\d+)%: well above", result.stdout).groups())
     assert accuracy > 2 * chance
     assert 70 < int(re.search(r"about (\d+) kB an image", result.stdout)[1]) < 150  # ImageNet's mean is about 110.
-    resumed, uninterrupted = digests(result)
-    assert resumed == uninterrupted
-    assert re.search(r"DataLoader +[\d,]+ images/s\nFeedline +[\d,]+ images/s", result.stdout)
+    resumed, uninterrupted, stock, drop_in = digests(result)
+    assert resumed == uninterrupted != stock == drop_in
+    timed = re.findall(r"^(.*?) +[\d,]+ images/s", result.stdout, re.MULTILINE)
+    assert timed == ["torch's DataLoader", "feedline.DataLoader", "feedline.Loader"]
     assert "\x1b" not in result.stdout
     assert not list(cache.iterdir())
     assert not list(tmp_path.glob("feedline*"))
@@ -63,6 +69,14 @@ def test_it_fails_when_the_resumed_batches_differ(folder):
     assert result.returncode == 1
     assert re.fullmatch(r"Error: 9 of 16 global batches differ .* first at step 8\..*\n", result.stderr)
     assert len(set(digests(result))) == 2
+
+
+@pytest.mark.slow
+def test_it_fails_when_the_drop_ins_batches_differ_from_torchs(folder):
+    result = run("demo", folder, python=("-c", DROP_IN_THAT_TAKES_A_DRAW))
+    assert result.returncode == 1
+    assert re.fullmatch(r"Error: 8 of 8 batches differ from torch's, first at step 1\..*\n", result.stderr)
+    assert len(set(digests(result))) == 3
 
 
 def test_an_unreadable_image_is_one_line_that_names_it(tmp_path):

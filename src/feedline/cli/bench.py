@@ -1,4 +1,4 @@
-"""`feedline bench` races the two loaders within the time that was given, and looks at a few samples for the causes."""
+"""`feedline bench` races three loaders within the time that was given, and looks at a few samples for the causes."""
 
 import contextlib
 import itertools
@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from feedline.cli import datasets, opening, output
-from feedline.cli.bench_diagnosis import STAGES, EpochFigures, Figures, ImageFigures
+from feedline.cli.bench_diagnosis import STAGES, DropInFigures, EpochFigures, Figures, ImageFigures
 from feedline.cli.bench_report import summarise_bench
 from feedline.cli.check_findings import Findings, note_file
 from feedline.cli.check_report import spread
-from feedline.cli.race import Race, Timing
+from feedline.cli.race import DropInTimings, Race, Timing
 from feedline.errors import ConfigError, SampleError, WorkerError
 from feedline.image.extension import native_missing
 from feedline.image.translate.recognize import name_of
@@ -34,6 +34,7 @@ from feedline.storage.objects import is_url
 _BATCH_SIZE = 64
 _LARGEST_GUESSED_BATCH = 128
 _ROUNDS = 3
+_RUNS_IN_A_ROUND = 5  # torch's loader runs once, and each of Feedline's runs a first epoch and a later one.
 _INSPECTED_SAMPLES = 48
 _INSPECTION_SECONDS = 0.5
 
@@ -64,35 +65,48 @@ def _open(path: str, section: str | None, labels: str | None, batch_size: int | 
 
 def _measure(loader: Loader[Any], seconds: float) -> Figures:
     counts = worker_counts(fair_share(), requested_workers(loader))
-    runs = len(counts) + 3 * _ROUNDS
+    runs = len(counts) + _RUNS_IN_A_ROUND * _ROUNDS
     stock: dict[int, list[float]] = {}
-    firsts, laters = [], []
+    firsts, laters, drop_ins = [], [], []
 
     def time_stock(workers: int) -> None:
-        """A count of workers that fails, as for lack of shared memory, only drops out of the comparison."""
-        try:
+        with _dropping_out(workers):
             rate = race.stock(workers).rate
             stock.setdefault(workers, []).append(rate)
-        except WorkerError as error:
-            output.complain("Warning", f"With {output.counted(workers, 'worker')}: {error}")
+
+    def best_count() -> int:
+        return max(stock, key=lambda workers: statistics.median(stock[workers]), default=counts[0])
 
     deadline = time.monotonic() + seconds
-    # One share of the time is left for starting and stopping workers.
-    with Race(loader, seconds / (runs + 1)) as race, output.progress("Measuring", runs) as advance:
+    # Some shares of the time are left for starting and stopping workers.
+    with Race(loader, seconds / (runs + _ROUNDS)) as race, output.progress("Measuring", runs) as advance:
         as_stored = race.first_epoch()
         advance(1)
         for workers in counts:
             if not stock or time.monotonic() < deadline - seconds / 3:
                 time_stock(workers)
             advance(1)
+        drop_in_workers = best_count()
         for number in range(_ROUNDS):
             if number == 0 or time.monotonic() < deadline:
                 if number and stock:
-                    time_stock(max(stock, key=lambda workers: statistics.median(stock[workers])))
+                    time_stock(best_count())
+                with _dropping_out(drop_in_workers):
+                    drop_ins.append(race.drop_in(drop_in_workers))
                 firsts.append(race.first_epoch())
                 laters.append(race.later_epoch())
-            advance(3 if number else 2)
-    return Figures(_epoch([as_stored]), _epoch(firsts), _epoch(laters), stock, **_inspect(loader, race))
+            advance(_RUNS_IN_A_ROUND if number else _RUNS_IN_A_ROUND - 1)
+    epochs = _epoch([as_stored]), _epoch(firsts), _epoch(laters)
+    return Figures(*epochs, stock, _drop_in(drop_ins, drop_in_workers), **_inspect(loader, race))
+
+
+@contextlib.contextmanager
+def _dropping_out(workers: int) -> Iterator[None]:
+    """A run that fails, as for lack of shared memory, only drops out of the comparison."""
+    try:
+        yield
+    except WorkerError as error:
+        output.complain("Warning", f"With {output.counted(workers, 'worker')}: {error}")
 
 
 def worker_counts(cores: int, configured: int | None) -> list[int]:
@@ -103,6 +117,12 @@ def worker_counts(cores: int, configured: int | None) -> list[int]:
 def _epoch(runs: list[Timing]) -> EpochFigures:
     spent = {stage: sum(run.spent[f"{stage}_seconds"] for run in runs) for stage in STAGES}
     return EpochFigures([run.rate for run in runs], sum(run.seconds for run in runs), spent)
+
+
+def _drop_in(runs: list[DropInTimings], workers: int) -> DropInFigures | None:
+    if not runs:
+        return None
+    return DropInFigures(workers, [run.first.rate for run in runs], [run.later.rate for run in runs], runs[-1].stats)
 
 
 def _inspect(loader: Loader[Any], race: Race) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from feedline.cli.check_findings import UNFUSED_START
 from feedline.cli.output import counted
@@ -19,7 +19,7 @@ _LARGE_PIXELS = 1_000_000
 
 @dataclass(frozen=True)
 class EpochFigures:
-    """These sum up some timed runs of Feedline."""
+    """These sum up some timed runs of `Loader`."""
 
     rates: list[float]  # Each run delivered this many samples a second.
     seconds: float  # All the runs together took this long on the clock.
@@ -27,6 +27,16 @@ class EpochFigures:
 
     def share(self, stage: str) -> float:
         return self.spent[stage] / (sum(self.spent.values()) or 1)
+
+
+@dataclass(frozen=True)
+class DropInFigures:
+    """These sum up the timed runs of `feedline.DataLoader`."""
+
+    workers: int
+    first_rates: list[float]
+    later_rates: list[float]
+    stats: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,7 @@ class Figures:
     first: EpochFigures
     later: EpochFigures
     stock: dict[int, list[float]] = field(default_factory=dict)  # Each count of workers has its runs' rates.
+    drop_in: DropInFigures | None = None
     # These describe the set-up.
     source: str = "the dataset"
     recipe: str = ""

@@ -3,11 +3,12 @@
 import statistics
 from typing import Any
 
-from feedline.cli.bench_diagnosis import STAGES, EpochFigures, Figures, diagnose
+from feedline.cli.bench_diagnosis import STAGES, DropInFigures, EpochFigures, Figures, diagnose
 from feedline.cli.output import counted, say, titled
 from feedline.storage.objects import shown
 
 _STAGE_NAMES = dict(zip(STAGES, ("reading", "decoding", "transform", "__getitem__", "collation"), strict=True))
+_TITLE_WIDTH = 33
 _UNSTEADY = 1.3  # Runs differ widely if the fastest is this many times as fast as the slowest.
 
 
@@ -26,6 +27,7 @@ def summarise_bench(path: str, figures: Figures) -> dict[str, Any]:
         "workers": figures.workers,
         "stock": max(stock, key=lambda each: each["rate"], default=None),
         "stock_tried": stock,
+        "drop_in": figures.drop_in and _drop_in(figures.drop_in),
         "as_stored": _epoch(figures.as_stored),
         "first_epoch": _epoch(figures.first),
         "later_epochs": _epoch(figures.later),
@@ -44,6 +46,10 @@ def show_bench(report: dict[str, Any]) -> None:
     say("")
     _show_rates(report)
     say("")
+    if report["drop_in"] and (stats := report["drop_in"]["stats"])["images"]:
+        fast = f"feedline.DataLoader took the fast way for {stats['fast']:,} of {counted(stats['images'], 'image')}"
+        titled("Images", [fast, *(f"{count:,} fell back: {reason}" for reason, count in stats["fallbacks"].items())])
+    say("The rest is about feedline.Loader.", "dim")
     shares = report["later_epochs"]["shares"]
     titled("Time", [", ".join(f"{_STAGE_NAMES[each]} {shares[each]:.0%}" for each in STAGES if shares[each] >= 0.005)])
     for number, limit in enumerate(report["limits"]):
@@ -56,24 +62,30 @@ def show_bench(report: dict[str, Any]) -> None:
 
 
 def _show_rates(report: dict[str, Any]) -> None:
-    stock = report["stock"]
-    rows = {
-        "Feedline, first epoch": report["first_epoch"],
-        "Feedline, " + ("indexed" if report["is_indexed"] else "later epochs"): report["later_epochs"],
-    }
+    stock, rows = report["stock"], {}
+    later = "indexed" if report["is_indexed"] else "later epochs"
+    if drop_in := report["drop_in"]:
+        rows["feedline.DataLoader, first epoch"] = drop_in["first_epoch"]
+        rows["feedline.DataLoader, later epochs"] = drop_in["later_epochs"]
+    rows |= {"feedline.Loader, first epoch": report["first_epoch"], f"feedline.Loader, {later}": report["later_epochs"]}
     if stock:
         tried = ", ".join(str(each["workers"]) for each in report["stock_tried"])
-        _row("DataLoader", stock, f"with {counted(stock['workers'], 'worker')}, the best of {tried}")
+        _row("torch's DataLoader", stock, f"with {counted(stock['workers'], 'worker')}, the best of {tried}")
     for title, row in rows.items():
-        _row(title, row, f"{row['rate'] / stock['rate']:.1f} times the DataLoader's" if stock else "", "bold")
+        _row(title, row, f"{row['rate'] / stock['rate']:.1f} times torch's" if stock else "", "bold")
     if any(limit["kind"] == "storage" for limit in report["limits"]):
-        _row("Feedline, first reading", report["as_stored"], "before the system had cached anything")
+        _row("feedline.Loader, first reading", report["as_stored"], "before the system had cached anything")
     if any(max(row["runs"]) > _UNSTEADY * min(row["runs"]) for row in [*rows.values(), *[stock] * bool(stock)]):
         say("The runs differed widely: try a quiet machine, or more --seconds.", "yellow")
 
 
 def _row(title: str, row: dict[str, Any], remark: str, style: str | None = None) -> None:
-    say(f"{title:<24}{row['rate']:>10,.0f} samples/s  {remark}".rstrip(), style, indent=24)
+    say(f"{title:<{_TITLE_WIDTH}}{row['rate']:>10,.0f} samples/s  {remark}".rstrip(), style, indent=_TITLE_WIDTH)
+
+
+def _drop_in(figures: DropInFigures) -> dict[str, Any]:
+    rates = {"first_epoch": _rates(figures.first_rates), "later_epochs": _rates(figures.later_rates)}
+    return {"workers": figures.workers, **rates, "stats": figures.stats}
 
 
 def _epoch(epoch: EpochFigures) -> dict[str, Any]:

@@ -69,7 +69,7 @@ def demo(
         ),
     ] = None,
 ) -> None:
-    """Train, stop, resume on another number of ranks, and compare speeds with DataLoader, in about a minute."""
+    """Train, stop, resume on other ranks, and compare batches and speeds with torch's loader, in about a minute."""
     from feedline.cli.demo import run_demo
 
     run_demo(directory)
@@ -124,7 +124,7 @@ def bench(
     labels: _Labels = None,
     as_json: _AsJson = False,
 ) -> None:
-    """Time your data in Feedline and in the stock DataLoader, and say what limits it and what to change.
+    """Time your data in torch's DataLoader and in Feedline's two loaders, and say what limits it and what to change.
 
     The exit status is 0, or 1 if a bad sample was met, or 2 for a wrong call.
     """

@@ -1,4 +1,4 @@
-"""`feedline demo` trains a tiny network, resumes it on another number of ranks, and races torch's DataLoader."""
+"""`feedline demo` trains a tiny network, resumes it on other ranks, and compares Feedline with torch's DataLoader."""
 
 import contextlib
 import hashlib
@@ -15,10 +15,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, Subset
 
+from feedline import dropin
 from feedline.cli.demo_images import MOST_IMAGES, Split, draw_images, split_folder
 from feedline.cli.output import counted, heading, say, track
-from feedline.cli.race import Race
+from feedline.cli.race import Race, failures_of, stock_twin
 from feedline.errors import FeedlineError
 from feedline.image.extension import native_missing
 from feedline.image.seek_cache import SeekStore
@@ -36,6 +38,8 @@ _SMALLEST_BATCH = math.lcm(_RANKS_BEFORE, _RANKS_AFTER)
 _LARGEST_BATCH = 48
 _TRAINING_CROP = 64
 _FEWEST_HELD_OUT = 20
+_COMPARED_IMAGES = 128
+_COMPARED_EPOCHS = 2  # The second epoch uses the seek index.
 _RACE_CROP = 224
 _RACE_ROUNDS = 3
 _RACE_BATCH = 32
@@ -72,7 +76,8 @@ def _demonstrate(folder: ImageFolder) -> None:
     steps = _EPOCHS * steps_per_epoch
     classifier = _Classifier(split.labels, steps)
 
-    heading(f"Training: {_EPOCHS} epochs, global batch {batch_size}; this process plays every rank")
+    heading(f"Training with feedline.Loader: {_EPOCHS} epochs, global batch {batch_size}")
+    say("This process plays every rank.")
     digests = []
     with contextlib.closing(_interrupted(dataset, batch_size, steps, steps // 2 - steps_per_epoch // 2)) as batches:
         for batch in batches:
@@ -83,8 +88,14 @@ def _demonstrate(folder: ImageFolder) -> None:
     heading("The same job without the stop")
     with contextlib.closing(_SimulatedJob(dataset, batch_size, ranks=1)) as job:
         expected = [_digest(batch) for batch in job.take(steps, "Loading on 1 rank")]
-    _compare(digests, expected)
-    _report_speed(split)
+    resumed = f"{_RANKS_BEFORE} ranks, then {_RANKS_AFTER}"
+    _compare({resumed: digests, "1 rank, uninterrupted": expected}, "global batches", "the uninterrupted run's")
+
+    workers = min(fair_share(), _MOST_RACE_WORKERS)
+    fewest = min(_RACE_IMAGES, math.ceil(_RACE_BYTES / max(split.mean_file_bytes, 1)))
+    dataset = split.training_set(_RACE_CROP, at_least=fewest)
+    _compare_with_torch(Subset(stock_twin(dataset), range(min(fewest, _COMPARED_IMAGES))), workers)
+    _report_speed(dataset, workers)
 
 
 def _describe(split: Split) -> None:
@@ -129,30 +140,41 @@ def _report_accuracy(classifier: "_Classifier", split: Split) -> None:
         say(f"{figures}: not clearly above it. These images need more than a few seconds of a tiny network.")
 
 
-def _compare(digests: list[bytes], expected: list[bytes]) -> None:
-    for label, run in (f"{_RANKS_BEFORE} ranks, then {_RANKS_AFTER}", digests), ("1 rank, uninterrupted", expected):
+def _compare(runs: dict[str, list[bytes]], batches: str, reference: str) -> None:
+    """Check that two runs have the same digests. The other arguments are words for the messages."""
+    for label, run in runs.items():
         say(f"{label:<24} digest {hashlib.sha256(b''.join(run)).hexdigest()[:32]}")
-    if wrong := [step for step, (got, wanted) in enumerate(zip(digests, expected, strict=True), 1) if got != wanted]:
+    is_same = [got == wanted for got, wanted in zip(*runs.values(), strict=True)]
+    if not all(is_same):
         raise FeedlineError(
-            f"{len(wrong)} of {len(expected)} global batches differ from the uninterrupted run's, first at step "
-            f"{wrong[0]}. Unless the images changed meanwhile, this is a bug in Feedline."
+            f"{is_same.count(False)} of {len(is_same)} {batches} differ from {reference}, first at step "
+            f"{is_same.index(False) + 1}. Unless the images changed meanwhile, this is a bug in Feedline."
         )
-    say(f"All {len(expected)} global batches were identical, byte for byte.", "green")
+    say(f"All {len(is_same)} {batches} were identical, byte for byte.", "green")
 
 
-def _report_speed(split: Split) -> None:
-    workers = min(fair_share(), _MOST_RACE_WORKERS)
+def _compare_with_torch(dataset: Any, workers: int) -> None:
+    heading("Changing only the import: from feedline import DataLoader")
+    runs = {}
+    for name, kind in ("torch's DataLoader", DataLoader), ("feedline.DataLoader", dropin.DataLoader):
+        torch.manual_seed(0)
+        with failures_of(name):
+            loader = kind(dataset, _RACE_BATCH, shuffle=True, num_workers=workers)
+            runs[name] = [_digest(batch) for _ in range(_COMPARED_EPOCHS) for batch in loader]
+    _compare(runs, "batches", "torch's")
+
+
+def _report_speed(dataset: Any, workers: int) -> None:
     heading(f"Speed: random {_RACE_CROP}-pixel crops, flipped and normalised; {counted(workers, 'worker')} each")
-    fewest = min(_RACE_IMAGES, math.ceil(_RACE_BYTES / max(split.mean_file_bytes, 1)))
-    dataset = split.training_set(_RACE_CROP, at_least=fewest)
     loader: Loader[Any] = Loader(dataset, _RACE_BATCH, shuffle=True, num_workers=workers, topology=Topology())
     with Race(loader, _RACE_SECONDS) as race:
         race.first_epoch()
         rounds = track(range(_RACE_ROUNDS), "Each in turn", _RACE_ROUNDS, is_result=True)
-        rates = [(race.later_epoch().rate, race.stock(workers).rate) for _ in rounds]
-    feedline, stock = map(statistics.median, zip(*rates, strict=True))
-    say(f"DataLoader {stock:>8,.0f} images/s")
-    say(f"Feedline   {feedline:>8,.0f} images/s, {feedline / stock:.1f} times the rate", "bold")
+        rates = [(race.stock(workers).rate, race.drop_in(workers).later.rate, race.later_epoch().rate) for _ in rounds]
+    stock, *ours = map(statistics.median, zip(*rates, strict=True))
+    say(f"torch's DataLoader  {stock:>8,.0f} images/s")
+    for name, rate in zip(("feedline.DataLoader", "feedline.Loader"), ours, strict=True):
+        say(f"{name:<19} {rate:>8,.0f} images/s, {rate / stock:.1f} times the rate", "bold")
     how = "without its native extension" if native_missing() else "as from a second epoch on"
     say(f"Medians of {_RACE_ROUNDS} runs after a warm-up; Feedline ran {how}.", "dim")
 

@@ -1,4 +1,4 @@
-"""Times a loader and the stock DataLoader on the same samples."""
+"""Times a `Loader`, torch's `DataLoader` and Feedline's drop-in for it on the same samples."""
 
 import contextlib
 import itertools
@@ -6,12 +6,13 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torchvision
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
+from feedline import dropin
 from feedline.cli import datasets
 from feedline.errors import WorkerError
 from feedline.loading.hooks import plan_of, setup_of, silence, stats_of
@@ -19,6 +20,8 @@ from feedline.loading.loader import Loader
 from feedline.sources.adapters import reads_as
 from feedline.sources.cached import Cached, cached_source, empty_cache
 from feedline.sources.folder import ImageFolder
+
+_DataLoader = TypeVar("_DataLoader", bound=DataLoader[Any])
 
 
 class Timing(NamedTuple):
@@ -29,6 +32,12 @@ class Timing(NamedTuple):
     @property
     def rate(self) -> float:
         return self.samples / self.seconds
+
+
+class DropInTimings(NamedTuple):
+    first: Timing
+    later: Timing
+    stats: dict[str, Any]  # These are the later run's `DataLoader.stats()`.
 
 
 class Race:
@@ -57,36 +66,39 @@ class Race:
             if isinstance(layer, Cached):
                 empty_cache(layer)
         before = self._loader.stats()["batches"]
-        run = self._time_feedline(repeat=False)
+        run = self._time_loader(repeat=False)
         self._steps = self._loader.stats()["batches"] - before
         return run
 
     def later_epoch(self) -> Timing:
         """Time the samples that the latest first epoch read."""
-        return self._time_feedline(repeat=self._steps >= len(self._loader))
+        return self._time_loader(repeat=self._steps >= len(self._loader))
 
     def stock(self, workers: int) -> Timing:
         """Time torch's DataLoader at its best, which is without a pause between epochs."""
-        loader, work = self._loader, setup_of(self._loader).work
-        wanted, delivered = itertools.tee(itertools.cycle(self.batches()))
+        with failures_of("The stock DataLoader"):
+            _, sizes = self._data_loader(DataLoader, itertools.cycle(self.batches()), workers)
+            with contextlib.closing(sizes):
+                return Timing(*pace(sizes, workers, self._seconds), {})
 
-        def sizes() -> Iterator[int]:
-            stock = DataLoader(
-                stock_twin(work.dataset),
-                batch_sampler=wanted,
-                num_workers=workers,
-                collate_fn=work.collate_fn,
-                worker_init_fn=datasets.worker_init_for(loader.worker_init_fn, loader.dataset),
-                timeout=loader.timeout if workers else 0,
-                multiprocessing_context=loader.multiprocessing_context if workers else None,
-            )
-            for batch, indices in zip(stock, delivered, strict=False):
-                if loader.batch_transform is not None:
-                    loader.batch_transform(*(batch if isinstance(batch, tuple | list) else [batch]))
-                yield len(indices)
+    def drop_in(self, workers: int) -> DropInTimings:
+        """Time `feedline.DataLoader` without a seek index, and then again on the batches that it has read."""
+        read: list[list[int]] = []
+        first = None
 
-        with _stock_failures():
-            return Timing(*pace(sizes(), workers, self._seconds), {})
+        def until_timed() -> Iterator[list[int]]:
+            for indices in itertools.takewhile(lambda _: first is None, self.batches()):
+                read.append(indices)
+                yield indices
+
+        with _scratch_cache(), failures_of("feedline.DataLoader"):
+            _, sizes = self._data_loader(dropin.DataLoader, until_timed(), workers)
+            first = Timing(*pace(sizes, workers, self._seconds), {})
+            for _size in sizes:  # Seek points are published when the epoch ends.
+                pass
+            loader, sizes = self._data_loader(dropin.DataLoader, itertools.cycle(read), workers)
+            with contextlib.closing(sizes):
+                return DropInTimings(first, Timing(*pace(sizes, workers, self._seconds), {}), loader.stats())
 
     def batches(self) -> Iterator[list[int]]:
         """Yield the indices of the picked batches. Bad samples are left out, since the stock loader would stop."""
@@ -95,7 +107,31 @@ class Race:
             if sound := [index for index in step.indices.tolist() if index not in bad]:
                 yield sound
 
-    def _time_feedline(self, repeat: bool) -> Timing:
+    def _data_loader(
+        self, kind: type[_DataLoader], batches: Iterator[list[int]], workers: int
+    ) -> tuple[_DataLoader, Generator[int, None, None]]:
+        """Return a `kind` that does the loader's work, and a generator that runs it and yields each batch's size."""
+        loader, work = self._loader, setup_of(self._loader).work
+        wanted, delivered = itertools.tee(batches)
+        twin = kind(
+            stock_twin(work.dataset),
+            batch_sampler=wanted,
+            num_workers=workers,
+            collate_fn=work.collate_fn,
+            worker_init_fn=datasets.worker_init_for(loader.worker_init_fn, loader.dataset),
+            timeout=loader.timeout if workers else 0,
+            multiprocessing_context=loader.multiprocessing_context if workers else None,
+        )
+
+        def sizes() -> Generator[int, None, None]:
+            for batch, indices in zip(twin, delivered, strict=False):
+                if loader.batch_transform is not None:
+                    loader.batch_transform(*(batch if isinstance(batch, tuple | list) else [batch]))
+                yield len(indices)
+
+        return twin, sizes()
+
+    def _time_loader(self, repeat: bool) -> Timing:
         # The loader is closed after each run, or it would prefetch while the stock loader is being timed.
         with self._loader as loader:
             loader.set_epoch(0)
@@ -175,13 +211,13 @@ def _scratch_cache() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _stock_failures() -> Iterator[None]:
+def failures_of(name: str) -> Iterator[None]:
+    """Turn the failure of a DataLoader into an error of one line."""
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "This DataLoader will create"
-            )  # More workers than cores are tried on purpose.
+            # More workers than cores are tried on purpose.
+            warnings.filterwarnings("ignore", "This DataLoader will create")
             yield
     except Exception as error:  # In a container the cause is often a lack of shared memory.
         cause = (str(error).strip() or type(error).__name__).splitlines()[-1]
-        raise WorkerError(f"The stock DataLoader failed: {cause}") from error
+        raise WorkerError(f"{name} failed: {cause}") from error
