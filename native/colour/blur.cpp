@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "avx2.h"
 #include "colour/runs.h"
 #include "transpose.h"
 
@@ -37,68 +38,99 @@ struct ExtendedBox {
     bool has_short_sums() const { return 255 * (2 * reach + 1) <= UINT16_MAX; }
 };
 
-// Turns the sum of the inner pixels and that of the two outer ones into a level.
-struct LongSums {
-    using Sum = uint32_t;
-    uint32_t inner, outer;
-
-    explicit LongSums(const ExtendedBox& box) : inner(box.inner), outer(box.outer) {}
-
-    FEEDLINE_INLINE uint16_t level(Sum inside, uint16_t ends) const {
-        return (inside * inner + ends * outer + (1 << 23)) >> 24;
-    }
-};
-
-// Does the same in 16-bit halves, of which a vector holds twice as many.
-struct ShortSums {
-    using Sum = uint16_t;
-    uint16_t inner_high, inner_low, outer_high, outer_low;
-
-    explicit ShortSums(const ExtendedBox& box)
-        : inner_high(box.inner >> 16), inner_low(box.inner), outer_high(box.outer >> 16), outer_low(box.outer) {}
-
-    FEEDLINE_INLINE uint16_t level(Sum inside, uint16_t ends) const {
-        const uint16_t first = uint32_t(inside) * inner_low, low = first + uint32_t(ends) * outer_low;
-        const uint16_t high = inside * inner_high + ends * outer_high + multiply_high(inside, inner_low) +
-                              multiply_high(ends, outer_low) + (low < first);
-        return uint16_t(high + 128) >> 8;
-    }
-};
-
 // Beyond its ends, a strip repeats its first and last lines.
-template <class Sums>
-FEEDLINE_INLINE void box_pass(const uint16_t* __restrict in, int length, int reach, const Sums sums,
-                              uint16_t* __restrict out) {
-    const auto line = [&](int index) { return in + ptrdiff_t(std::clamp(index, 0, length - 1)) * kLanes; };
-    // The box starts centred on the line before the first.
+FEEDLINE_INLINE const uint16_t* line_of(const uint16_t* strip, int length, int index) {
+    return strip + ptrdiff_t(std::clamp(index, 0, length - 1)) * kLanes;
+}
+
+// Sums the inner pixels of a box that is centred on the line before the first.
+template <class Sum>
+FEEDLINE_INLINE void first_sums(const uint16_t* strip, int length, int reach, Sum* __restrict sums) {
     const int within = std::min(reach, length);
-    typename Sums::Sum inside[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane)
-        inside[lane] = in[lane] * uint32_t(reach + 1) + line(length)[lane] * uint32_t(reach - within);
-    for (int index = 0; index < within; ++index) {
-        for (int lane = 0; lane < kLanes; ++lane) inside[lane] += line(index)[lane];
+    const uint16_t* const last = line_of(strip, length, length);
+    for (int lane = 0; lane < kLanes; ++lane) sums[lane] = strip[lane] * (reach + 1) + last[lane] * (reach - within);
+    for (int index = 0; index < within; ++index, strip += kLanes) {
+#pragma GCC unroll 1
+        for (int lane = 0; lane < kLanes; ++lane) sums[lane] += strip[lane];
     }
-    const uint16_t* entering = line(reach);
+}
+
+// If this were inlined, GCC would merge the loops of two lines into one that it cannot vectorise.
+__attribute__((noinline)) void advance_box(const uint16_t* before, const uint16_t* entering, const uint16_t* after,
+                                           const ExtendedBox box, uint32_t* __restrict sums, uint16_t* __restrict out) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+        sums[lane] += int16_t(entering[lane] - before[lane]);
+        const uint16_t ends = before[lane] + after[lane];
+        out[lane] = (sums[lane] * box.inner + ends * box.outer + (1 << 23)) >> 24;
+    }
+}
+
+void pass_portably(const uint16_t* in, int length, const ExtendedBox box, uint16_t* out) {
+    uint32_t sums[kLanes];
+    first_sums(in, length, box.reach, sums);
     for (int index = 0; index < length; ++index, out += kLanes) {
-        const uint16_t *const before = line(index - reach - 1), *const after = line(index + reach + 1);
-        for (int lane = 0; lane < kLanes; ++lane) {
-            inside[lane] += entering[lane] - before[lane];
-            out[lane] = sums.level(inside[lane], before[lane] + after[lane]);
+        advance_box(line_of(in, length, index - box.reach - 1), line_of(in, length, index + box.reach),
+                    line_of(in, length, index + box.reach + 1), box, sums, out);
+    }
+}
+
+#ifdef FEEDLINE_AVX2
+// Holds 32-bit numbers as 16-bit halves, of which a vector has twice as many.
+struct Halves {
+    __m256i high, low;
+};
+
+FEEDLINE_AVX2_INLINE Halves halves_of(uint32_t number) {
+    return {_mm256_set1_epi16(int16_t(number >> 16)), _mm256_set1_epi16(int16_t(number))};
+}
+
+FEEDLINE_AVX2_INLINE Halves weigh_sums(__m256i sums, const Halves& weight) {
+    return {_mm256_add_epi16(_mm256_mullo_epi16(sums, weight.high), _mm256_mulhi_epu16(sums, weight.low)),
+            _mm256_mullo_epi16(sums, weight.low)};
+}
+
+// Returns (first + second + 2**23) >> 24.
+FEEDLINE_AVX2_INLINE __m256i rounded_level(const Halves& first, const Halves& second) {
+    // This is -1 where the low halves have no carry, and 0 where they have one.
+    const __m256i no_carry =
+        _mm256_cmpeq_epi16(_mm256_add_epi16(first.low, second.low), _mm256_adds_epu16(first.low, second.low));
+    const __m256i high = _mm256_add_epi16(_mm256_add_epi16(first.high, second.high), no_carry);
+    return _mm256_srli_epi16(_mm256_add_epi16(high, _mm256_set1_epi16(129)), 8);
+}
+
+// The box must have short sums.
+FEEDLINE_AVX2 void pass_with_avx2(const uint16_t* in, int length, const ExtendedBox box, uint16_t* out) {
+    static_assert(kLanes == 2 * 16);
+    uint16_t first[kLanes];
+    first_sums(in, length, box.reach, first);
+    __m256i sums[2] = {load_256(first), load_256(first + 16)};
+    const Halves inner = halves_of(box.inner), outer = halves_of(box.outer);
+    const uint16_t* entering = line_of(in, length, box.reach);
+    for (int index = 0; index < length; ++index, out += kLanes) {
+        const uint16_t* const before = in + ptrdiff_t(std::max(index - box.reach - 1, 0)) * kLanes;
+        const uint16_t* const after = in + ptrdiff_t(std::min(index + box.reach + 1, length - 1)) * kLanes;
+        for (int half = 0; half < 2; ++half) {
+            const __m256i leaving = load_256(before + 16 * half);
+            sums[half] = _mm256_add_epi16(sums[half], _mm256_sub_epi16(load_256(entering + 16 * half), leaving));
+            const __m256i ends = _mm256_add_epi16(leaving, load_256(after + 16 * half));
+            store_256(out + 16 * half, rounded_level(weigh_sums(sums[half], inner), weigh_sums(ends, outer)));
         }
         entering = after;
     }
 }
+#endif
+
+void box_pass(const uint16_t* in, int length, const ExtendedBox& box, uint16_t* out) {
+#ifdef FEEDLINE_AVX2
+    if (use_avx2() && box.has_short_sums()) return pass_with_avx2(in, length, box, out);
+#endif
+    pass_portably(in, length, box, out);
+}
 
 // The result is in `other`, and `strip` is overwritten.
-FEEDLINE_INLINE void blur_strip(uint16_t* strip, int length, const ExtendedBox& box, uint16_t* other) {
+void blur_strip(uint16_t* strip, int length, const ExtendedBox& box, uint16_t* other) {
     static_assert(kPasses % 2 == 1);
-    for (int pass = 0; pass < kPasses; ++pass, std::swap(strip, other)) {
-        if (box.has_short_sums()) {
-            box_pass(strip, length, box.reach, ShortSums(box), other);
-        } else {
-            box_pass(strip, length, box.reach, LongSums(box), other);
-        }
-    }
+    for (int pass = 0; pass < kPasses; ++pass, std::swap(strip, other)) box_pass(strip, length, box, other);
 }
 
 // Copies a few bytes. All but the last call along a row have the full count, for which a single move does.
@@ -150,7 +182,7 @@ FEEDLINE_INLINE void blur_rows(const Planes source, int channel, const ExtendedB
     for (int y = 0; y < source.height; y += kLanes) {
         const Span span{y, std::min(kLanes, source.height - y)};
         read_rows(source.rows(span), channel, strip);
-        dispatch<blur_strip>(strip, source.width, box, other);
+        blur_strip(strip, source.width, box, other);
         write_rows(other, target.rows(span), channel);
     }
 }
@@ -164,7 +196,7 @@ FEEDLINE_INLINE void blur_columns(const Planes source, int channel, const Extend
             copy_up_to<kLanes>(source.row(channel, y) + x, source.width - x, line);
             for (int lane = 0; lane < kLanes; ++lane) strip[y * kLanes + lane] = line[lane];
         }
-        dispatch<blur_strip>(strip, source.height, box, other);
+        blur_strip(strip, source.height, box, other);
         for (ptrdiff_t y = 0; y < source.height; ++y) {
             for (int lane = 0; lane < kLanes; ++lane) line[lane] = other[y * kLanes + lane];
             copy_up_to<kLanes>(line, source.width - x, target.row(channel, y) + x);

@@ -9,6 +9,7 @@ namespace feedline::colour {
 constexpr float kLargestRadius = 1e6;
 
 // A radius is a standard deviation in pixels, from 0 to kLargestRadius.
-void gaussian_blur(const Planes& source, float x_radius, float y_radius, const Planes& target, Buffer<uint16_t>& scratch);
+void gaussian_blur(const Planes& source, float x_radius, float y_radius, const Planes& target,
+                   Buffer<uint16_t>& scratch);
 
 }  // namespace feedline::colour

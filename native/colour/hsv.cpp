@@ -1,11 +1,15 @@
 // Pillow mixes float and double here, which vectorises badly. But its results are those of exact arithmetic, apart from
-// the hues that falls_short() lists, so this file works with narrow integers. A test compares all 2**24 inputs each way.
+// the hues that falls_short() lists, so this file works with narrow integers. A test compares all 2**24 inputs each
+// way.
 #include "colour/hsv.h"
 
 #include "colour/runs.h"
 
 namespace feedline::colour {
 namespace {
+
+// Adding this turns 0 / 0 into 0 without a branch, and is too little to change any other divisor.
+constexpr float kNotZero = 1e-10f;
 
 // Where the exact hue is a whole number, Pillow's rounding errors may leave it just below, and it then truncates to
 // one less. The fractions that it rounds are the same for every colour of that hue, so the hue alone decides.
@@ -31,10 +35,11 @@ FEEDLINE_INLINE void run_to_hsv(const uint8_t* red, const uint8_t* green, const 
         value[x] = most;
     }
     // These products are exact, and a quotient that is not whole is too far from it to be rounded there.
-    for (int x = 0; x < count; ++x)
-        quotient[x] = int(float(angle[x]) * 42.5f / float(std::max<int16_t>(chroma[x], 1)));
-    for (int x = 0; x < count; ++x)
-        saturation[x] = int(float(chroma[x]) * 255.0f / float(std::max<uint8_t>(value[x], 1)));
+    for (int x = 0; x < count; ++x) {
+        const float range = chroma[x], most = int16_t(value[x]);
+        quotient[x] = int(float(angle[x]) * 42.5f / (range + kNotZero));
+        saturation[x] = int(range * 255.0f / (most + kNotZero));
+    }
     for (int x = 0; x < count; ++x) {
         const bool whole = uint16_t(85 * angle[x]) == uint16_t(2 * chroma[x] * quotient[x]);
         hue[x] = quotient[x] - (whole & falls_short(quotient[x]));
@@ -45,7 +50,7 @@ FEEDLINE_INLINE void run_to_hsv(const uint8_t* red, const uint8_t* green, const 
 FEEDLINE_INLINE uint16_t rounded_share(uint16_t product, uint16_t weight) {
     constexpr uint16_t kDivisor = 255 * 85;
     // This is the quotient rounded down, or one less where it is barely above a whole number.
-    const uint16_t estimate = multiply_high(product, weight * 387) >> 7;
+    const uint16_t estimate = uint16_t(uint32_t(product) * uint16_t(weight * 387) >> 16) >> 7;
     const int16_t remainder = product * weight - estimate * kDivisor;
     return estimate + (remainder > kDivisor / 2);
 }
@@ -54,7 +59,8 @@ FEEDLINE_INLINE void run_to_rgb(const uint8_t* hue, const uint8_t* saturation, c
                                 uint8_t* __restrict red, uint8_t* __restrict green, uint8_t* __restrict blue) {
     uint8_t sixths[kLongestRun], middles[kLongestRun], leasts[kLongestRun];
     for (int x = 0; x < count; ++x) {
-        // Each sixth of the circle has 85 half steps. In odd sixths the middle channel falls, and in even ones it rises.
+        // Each sixth of the circle has 85 half steps. In odd sixths the middle channel falls, and in even ones it
+        // rises.
         const uint16_t half_steps = 2 * hue[x], sixth = half_steps / 85, along = half_steps - 85 * sixth;
         const uint16_t product = value[x] * saturation[x];
         sixths[x] = sixth;
@@ -64,7 +70,9 @@ FEEDLINE_INLINE void run_to_rgb(const uint8_t* hue, const uint8_t* saturation, c
     for (int x = 0; x < count; ++x) {
         // Hue 255 begins a seventh sixth, which is the first again.
         const uint8_t sixth = sixths[x] == 6 ? 0 : sixths[x], most = value[x], middle = middles[x], least = leasts[x];
-        const auto either = [sixth](uint8_t one, uint8_t other) { return uint8_t(-((sixth == one) | (sixth == other))); };
+        const auto either = [sixth](uint8_t one, uint8_t other) {
+            return uint8_t(-((sixth == one) | (sixth == other)));
+        };
         red[x] = (most & either(5, 0)) | (middle & either(1, 4)) | (least & either(2, 3));
         green[x] = (most & either(1, 2)) | (middle & either(0, 3)) | (least & either(4, 5));
         blue[x] = (most & either(3, 4)) | (middle & either(2, 5)) | (least & either(0, 1));

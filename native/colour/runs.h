@@ -24,7 +24,8 @@ struct Run {
 template <class Visit>
 void for_each_run(std::initializer_list<Planes> all, Visit visit) {
     const int width = all.begin()->width, height = all.begin()->height;
-    const bool gapless = std::all_of(all.begin(), all.end(), [&](const Planes& one) { return one.row_stride == width; });
+    const bool gapless =
+        std::all_of(all.begin(), all.end(), [&](const Planes& one) { return one.row_stride == width; });
     const ptrdiff_t length = gapless ? ptrdiff_t(width) * height : width;
     for (int y = 0; y < (gapless ? 1 : height); ++y) {
         for (ptrdiff_t x = 0; x < length; x += kLongestRun)
@@ -37,11 +38,6 @@ inline void copy_planes(const Planes& source, const Planes& target) {
         for (int channel = 0; channel < source.channels; ++channel)
             std::memcpy(run.in(target, channel), run.in(source, channel), run.count);
     });
-}
-
-// Compilers turn this into one instruction, which lets a loop keep to 16-bit lanes.
-FEEDLINE_INLINE uint16_t multiply_high(uint16_t first, uint16_t second) {
-    return uint32_t(first) * second >> 16;
 }
 
 }  // namespace feedline::colour

@@ -30,7 +30,8 @@ Planes view(const Array& array) {
     if (std::min(width, height) < 1 || std::max(width, height) > kLongestSide)
         refuse("an image's sides must be from 1 to 2**24 pixels, not {} by {}", width, height);
     if (width > 1 && array.stride(2) != 1) refuse("the stride along a row must be 1, not {}", array.stride(2));
-    return {const_cast<uint8_t*>(array.data()), int(channels), int(width), int(height), array.stride(1), array.stride(0)};
+    return {
+        const_cast<uint8_t*>(array.data()), int(channels), int(width), int(height), array.stride(1), array.stride(0)};
 }
 
 Planes view_of_three(const Array& array) {

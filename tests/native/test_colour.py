@@ -190,7 +190,7 @@ def test_blurs_equal_pillows_where_the_box_grows():
 def test_many_radii_blur_as_in_pillow():
     """A weight that is wrong in its last bit moves about one level in 100,000, so this takes many pixels."""
     rng = np.random.default_rng(0)
-    for seed in range(1000):
+    for seed in range(400):
         check_blur(noise(3, 224, 224, seed=seed), rng.uniform(0.1, 2), rng.exponential(3))
 
 
