@@ -1,11 +1,14 @@
 """Puts a loader's set-up into words: on request, and as warnings where it is probably not what was meant."""
 
+from collections import Counter
 from collections.abc import Iterator
 
+from feedline.image.lazy import FAST, why_off
 from feedline.image.translate.recognize import name_of
 from feedline.loading.iterator import Setup
 from feedline.loading.position import Position
 from feedline.runtime.batch_queue import engine_for
+from feedline.runtime.shared_memory import is_supported
 from feedline.runtime.threads import Inline, Threads
 from feedline.sampling.blocks import Blocks
 
@@ -32,6 +35,8 @@ def describe(setup: Setup) -> str:
         lines.append(f"Not native: collate_fn {name_of(work.collate_fn)}.")
         if work.filler is not None:
             lines.append(f"Why: {_COLLATE_REMEDY}.")
+    if work.reads and not work.is_native and not (work.is_better_forked and work.collate_fn is None):
+        lines += _about_lazy_images(setup.stats.images or Counter())
     if setup.batch_transform is not None:
         name = name_of(setup.batch_transform)
         if work.keyed_transform is None:
@@ -48,12 +53,22 @@ def describe(setup: Setup) -> str:
     else:
         why = ", since Pillow holds the GIL for most of a small file's time" if work.is_better_forked else ""
         lines.append(f"Runs on: {work.workers} worker process(es){why}.")
+        lines.append(f"Transport: {'shared buffers that are used again' if is_supported() else 'a socket'}.")
     if setup.delivery.gpu is not None and work.reads:
         form = "" if setup.delivery.pixel_table is None else " as uint8, and normalised there"
         lines.append(f"Delivery: copied to {setup.delivery.gpu} on a side stream{form}.")
     if work.worker_init_fn is not None and engine in (Inline, Threads):
         lines.append("worker_init_fn is not called, since there is no worker process.")
     return "\n".join(lines)
+
+
+def _about_lazy_images(counts: Counter[str]) -> list[str]:
+    if reason := why_off():
+        return [f"Lazy images: off, since {reason}."]
+    lines = ["Lazy images: any that the Python code opens with Pillow are decoded and edited natively where possible."]
+    if counts:
+        lines.append(f"So far: {counts[FAST]:,} of {counts.total():,} images went the fast way.")
+    return lines + [f"Fell back: {count:,}, {reason}." for reason, count in counts.most_common() if reason != FAST]
 
 
 def warnings_for(setup: Setup, start: Position, restarts: int) -> Iterator[tuple[str, str]]:

@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +16,7 @@ from feedline.loading.stats import Stats
 from feedline.runtime.batch_queue import BatchQueue
 from feedline.runtime.batching import globals_restored, run_on_batch
 from feedline.runtime.delivery import Delivery, StagePart, Upload, keep_part
+from feedline.runtime.shared_buffers import SharedBuffers
 from feedline.runtime.work import BatchResult, Work
 from feedline.sampling.plan import Plan, Step
 from feedline.util.threads import cached_property
@@ -50,8 +52,10 @@ class Setup:
         return Upload(result.batch, self.delivery.gpu)
 
     def finish(self, result: BatchResult, step: Step, early: Upload | None) -> Any:
-        batch, replacements, costs = result
+        batch, replacements, costs, images = result
         self.stats.add_costs(costs)
+        if images:
+            self.stats.add_images(images)
         if replacements:
             self.stats.add_replacements(replacements, self.plan.order.size)
         if self.transforms_late:
@@ -82,6 +86,8 @@ class LoaderQueues:
     def __init__(self) -> None:
         self.iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
         self._spare: list[BatchQueue] = []  # It holds at most one queue, which was kept from the last pass.
+        # The buffers outlive a pass, so that the next one's workers need no fresh pages.
+        self.shared_buffers = lru_cache(maxsize=1)(SharedBuffers)
 
     def queue_for(self, work: Work) -> BatchQueue:
         while self._spare:
@@ -102,6 +108,7 @@ class LoaderQueues:
             iterator.close()
         while self._spare:
             self._spare.pop().close()
+        self.shared_buffers.cache_clear()
 
 
 class _IteratedLoader(Protocol):

@@ -238,6 +238,7 @@ class Loader(Generic[_Sample]):
             worker_init_fn=self.worker_init_fn,
             persistent_workers=self.persistent_workers,
             context=_parse_context(self.multiprocessing_context),
+            shared_buffers=self._queues.shared_buffers,
         )
         if self._num_workers is None and not work.is_native and multiprocessing.current_process().daemon:
             work = dataclasses.replace(work, workers=0)  # A daemonic process may have no children.

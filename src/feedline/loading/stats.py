@@ -2,6 +2,7 @@
 
 import logging
 import operator
+from collections import Counter
 from typing import Any
 
 from feedline.errors import ConfigError, SampleError, whole_number
@@ -13,6 +14,8 @@ _LEAST_DEFAULT_LIMIT = 100
 
 
 class Stats:
+    images: Counter[str] | None = None  # These are the counts of lazy images. An older pickle does not have them.
+
     def __init__(self, on_error: str, max_errors: int | None) -> None:
         if on_error not in ("raise", "replace"):
             raise ConfigError(f'on_error={on_error!r} is not a way to handle bad samples; use "raise" or "replace".')
@@ -28,6 +31,9 @@ class Stats:
     def add_batch(self, samples: int) -> None:
         self._batches += 1
         self.samples += samples
+
+    def add_images(self, counts: Counter[str]) -> None:
+        self.images = counts + (self.images or Counter())
 
     def add_costs(self, costs: list[Costs]) -> None:
         for each in costs:

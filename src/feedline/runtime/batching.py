@@ -14,7 +14,8 @@ import torch
 from numpy.typing import NDArray
 
 from feedline.errors import SampleError
-from feedline.runtime.buffers import Buffers
+from feedline.image.lazy import Allocate, LazyImages
+from feedline.runtime.buffers import Buffers, SampleBuffers
 from feedline.runtime.collation import default_collator
 from feedline.runtime.failures import Replacement, named, read_or_replace
 from feedline.runtime.work import BatchResult, Work
@@ -84,27 +85,33 @@ class SampleBatcher:
         reader: Reader,
         collate_fn: Callable[[list[Any]], Any] | None,
         replace_from: Order | None,
-        buffers: Buffers,
+        allocate: Allocate,
         progress: MutableSequence[int],
         slot: int,
     ) -> None:
         self._reader, self._bulk_reader, self._replace_from = reader, bulk_reader_of(reader), replace_from
-        self._collate = default_collator(buffers) if collate_fn is None else collate_fn
+        self._collate = default_collator(allocate) if collate_fn is None else collate_fn
         self._progress, self._slot = progress, slot
+        self._images = LazyImages(reader.dataset, SampleBuffers().empty)
         self._bulk_is_random = False
         self._replacements: list[Replacement] = []
 
     def batch(self, step: Step) -> BatchResult:
         """Make a batch. The global generators are left as the batch's keys seeded them."""
         self._replacements = []
-        with Recording(self._reader.sample_stage) as reading:
-            if self._bulk_reader is None:
-                samples = self._one_by_one(self._reader.sample, step)
-            else:
-                samples = self._in_bulk(self._bulk_reader, step)
-        with Recording(COLLATE) as collating:
-            batch = run_on_batch(step, "collate", self._collate, samples)
-        return BatchResult(batch, self._replacements, [reading, collating])
+        with self._images.reading():
+            with Recording(self._reader.sample_stage) as reading:
+                if self._bulk_reader is None:
+                    samples = self._one_by_one(self._reader.sample, step)
+                else:
+                    samples = self._in_bulk(self._bulk_reader, step)
+            with Recording(COLLATE) as collating:
+                batch = run_on_batch(step, "collate", self._collate, samples)
+            del samples  # An image that is still alive at the end is decoded in full.
+        return BatchResult(batch, self._replacements, [reading, collating], self._images.take_counts())
+
+    def end_epoch(self) -> None:
+        self._images.end_epoch()
 
     def _one_by_one(self, read: Callable[[int, int], Any], step: Step) -> list[Any]:
         def keyed(key: int, index: int) -> Any:
@@ -181,7 +188,11 @@ def _global_states() -> tuple[Any, Any, Any]:
 def _were_drawn_from(before: tuple[Any, Any, Any]) -> bool:
     """Tell whether any generator has moved since `_global_states` gave `before`."""
     now = _global_states()
-    return not torch.equal(before[0], now[0]) or repr(before[1]) != repr(now[1]) or before[2] != now[2]
+    if not torch.equal(before[0], now[0]) or before[2] != now[2]:
+        return True
+    # The states of other bit generators hold arrays, which `!=` cannot compare. Printing is far slower.
+    is_plain = before[1]["bit_generator"] == "MT19937"
+    return bool(before[1] != now[1] if is_plain else repr(before[1]) != repr(now[1]))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Memory for batches and samples. Fresh pages cost about a quarter of the throughput, so large blocks are used again."""
+"""Memory for batches and samples. Fresh pages cost about a quarter of the throughput, so blocks are used again."""
 
 import contextlib
 import math
@@ -26,7 +26,7 @@ class Buffers:
     """A pool that any thread may use. When it is empty it allocates and never waits, so batches may be kept."""
 
     def __init__(self, pinned_for: torch.device | None = None) -> None:
-        self._pinned_for = pinned_for
+        self._pinned_for, self.is_pinned = pinned_for, pinned_for is not None
         self._idle: deque[NDArray[np.uint8]] = deque(maxlen=_MOST_IDLE)
         self._leases: dict[int, weakref.ref[Any]] = {}  # A weak reference calls back only while it is kept.
 
@@ -101,12 +101,16 @@ class SampleBuffers:
             self._fewest_idle[size] = len(idle)
 
 
-def tensor_over(memory: NDArray[np.uint8], dtype: torch.dtype) -> torch.Tensor:
-    """Return a flat tensor whose storage keeps `memory` for as long as the storage exists."""
-    tensor = torch.from_numpy(memory)
+def storage_over(memory: NDArray[np.uint8]) -> torch.UntypedStorage:
+    """Return a storage that keeps `memory` for as long as it exists."""
+    storage = torch.from_numpy(memory).untyped_storage()
     # Putting a tensor on a queue moves its data elsewhere, while arrays from an earlier .numpy() still point here.
-    vars(tensor.untyped_storage())["feedline_memory"] = memory
-    return tensor if dtype is torch.uint8 else tensor.view(dtype)
+    vars(storage)["feedline_memory"] = memory
+    return storage
+
+
+def tensor_over(memory: NDArray[np.uint8], shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage_over(memory), 0, shape)
 
 
 def _returning(idle: deque[NDArray[np.uint8]], block: NDArray[np.uint8]) -> Callable[[object], object]:

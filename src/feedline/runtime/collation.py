@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from feedline.errors import ConfigError
+from feedline.image.lazy import Allocate
 from feedline.runtime.buffers import Buffers
 from feedline.util.torch_internals import collate, collate_tensor_fn, default_collate_fn_map
 
@@ -18,7 +19,7 @@ _LARGEST_UNPOOLED = 1 << 17
 _OPAQUE = (str, bytes, Sequence, Mapping, np.ndarray, torch.Tensor, enum.Enum, Image.Image, ModuleType, BaseException)
 
 
-def stacker(buffers: Buffers) -> Callable[..., torch.Tensor]:
+def stacker(allocate: Allocate) -> Callable[..., torch.Tensor]:
     """Return a function that collates tensors. torch's own would use /dev/shm in a worker, which is often too small."""
 
     def stack(tensors: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
@@ -30,7 +31,7 @@ def stacker(buffers: Buffers) -> Callable[..., torch.Tensor]:
             and not first.is_quantized
             and all(each.dtype == first.dtype and not each.requires_grad for each in tensors)
         ):
-            stacked = buffers.empty((len(tensors), *first.shape), first.dtype)
+            stacked = allocate((len(tensors), *first.shape), first.dtype)
             torch.stack(tuple(tensors), out=stacked)
             return stacked
         return torch.stack(tuple(tensors))
@@ -40,7 +41,7 @@ def stacker(buffers: Buffers) -> Callable[..., torch.Tensor]:
 
 def pooled_collate(buffers: Buffers) -> Callable[[Any], Any]:
     """Return a function that gives what `default_collate` gives outside a worker, with large tensors in `buffers`."""
-    pooled = stacker(buffers)
+    pooled = stacker(buffers.empty)
 
     def stack(tensors: Any, *, collate_fn_map: Any = None) -> Any:
         # torch.stack takes its type and layout from its inputs, and a pooled tensor is plain and row-major.
@@ -66,11 +67,11 @@ def _is_large_and_row_major(tensor: torch.Tensor, count: int) -> bool:
     return tensor.stride() == tuple(tensor.shape[axis + 1 :].numel() for axis in range(tensor.ndim))
 
 
-def default_collator(buffers: Buffers) -> Callable[[Sequence[Any]], Any]:
+def default_collator(allocate: Allocate) -> Callable[[Sequence[Any]], Any]:
     """Return `default_collate`, stacking into pooled memory and extended to dataclasses, plain objects and None."""
     rules = {
         **default_collate_fn_map,
-        torch.Tensor: stacker(buffers),
+        torch.Tensor: stacker(allocate),
         type(None): _collate_none,
         Image.Image: _refuse_images,
         _PlainObject: _collate_objects,

@@ -1,12 +1,10 @@
 """Sends a batch through torch's own queue, with the memory of its tensors in shared buffers.
 
-The batch is pickled as torch would pickle it, apart from the storages. So types, strides and aliasing come out the same.
+The batch is pickled as torch would pickle it, apart from the storages. So types, strides and aliasing are the same.
 """
 
 import io
-import os
 import pickle
-import threading
 import weakref
 from collections.abc import Sequence
 from multiprocessing.reduction import ForkingPickler
@@ -16,7 +14,7 @@ import numpy as np
 import torch
 
 from feedline.errors import WorkerError
-from feedline.runtime.buffers import tensor_over
+from feedline.runtime.buffers import storage_over
 from feedline.runtime.shared_buffers import Sender, SharedBuffers, Shipment
 from feedline.runtime.shared_memory import Bytes, is_supported
 from feedline.util.torch_internals import free_shared_memory, stack_in_workers_with
@@ -31,7 +29,6 @@ class BatchPacker:
 
     def __init__(self, shared: SharedBuffers) -> None:
         self._name, self._sender = shared.name, Sender(shared)
-        self._owner = os.getpid(), threading.get_ident()
         self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         if is_supported():
             stack_in_workers_with(self._storage)
@@ -56,19 +53,15 @@ class BatchPacker:
             for number, (start, _, within) in enumerate(spans, len(pieces) - len(spans)):
                 for use in within:
                     references[use.number] = number, start
-        shipment = self._sender.ship([piece if isinstance(piece, np.ndarray) else _NOTHING for piece in pieces])
+        places = self._sender.place([piece if isinstance(piece, np.ndarray) else _NOTHING for piece in pieces])
         loose = [
             None if place else bytearray(piece.data) if isinstance(piece, np.ndarray) else piece
-            for piece, place in zip(pieces, shipment.places, strict=True)
+            for piece, place in zip(pieces, places, strict=True)
         ]
-        return _Parcel((self._name, stream.getvalue(), references, tuple(shipment), loose))
+        return _Parcel((self._name, stream.getvalue(), references, tuple(self._sender.ship(places)), loose))
 
     def _storage(self, size: int) -> torch.UntypedStorage:
-        # The user's code may collate on a thread, or in a process, of its own.
-        is_owner = self._owner == (os.getpid(), threading.get_ident())
-        if size and is_owner:
-            return self._sender.empty((size,), torch.uint8).untyped_storage()
-        return torch.UntypedStorage(size, device="cpu")
+        return self._sender.empty((size,), torch.uint8).untyped_storage() if size else _no_storage()
 
     def _is_better_left_to_torch(self, storage: torch.UntypedStorage, uses: list["_Use"], spans: list["_Span"]) -> bool:
         """torch shares a storage once and for all, which is best if batches keep taking a thin slice across it."""
@@ -182,7 +175,7 @@ def _open_parcel(
 
 def _as_storage(piece: Bytes | bytearray | torch.UntypedStorage) -> torch.UntypedStorage:
     if isinstance(piece, np.ndarray):
-        return tensor_over(piece, torch.uint8).untyped_storage()
+        return storage_over(piece)
     if isinstance(piece, bytearray):  # The copy is aligned as torch aligns, on which the rounding of a sum may depend.
         return torch.frombuffer(piece, dtype=torch.uint8).untyped_storage().clone() if piece else _no_storage()
     return piece

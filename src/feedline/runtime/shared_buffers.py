@@ -6,6 +6,7 @@ turns that into arrays over the same memory. Neither side ever waits: what finds
 
 import contextlib
 import os
+import threading
 import uuid
 import weakref
 from collections.abc import Sequence
@@ -32,12 +33,15 @@ _files: weakref.WeakValueDictionary[int, SlotFile] = weakref.WeakValueDictionary
 _by_name: "weakref.WeakValueDictionary[str, SharedBuffers]" = weakref.WeakValueDictionary()
 
 
+Place = tuple[int, int] | None  # A piece has a start and a stop in the slot, or must be sent as bytes.
+
+
 class Shipment(NamedTuple):
     """Says where the pieces of one batch are."""
 
     slot: int
     ticket: int  # This is 0 if no piece is in a slot.
-    places: list[tuple[int, int] | None]  # A piece has a start and a stop in the slot, or must be sent as bytes.
+    places: list[Place]
 
 
 class SharedBuffers:
@@ -140,7 +144,7 @@ class _Slot:
 
 
 class Sender:
-    """A worker's side of the transport. Only the thread that makes the batches may use it."""
+    """A worker's side of the transport. It belongs to the thread that makes it, though any may call `empty`."""
 
     def __init__(self, shared: SharedBuffers) -> None:
         self._file, self._claims = shared.file, None
@@ -151,6 +155,7 @@ class Sender:
         self._current: _Slot | None = None
         self._sent = 0
         self._private = Buffers()
+        self._owner = os.getpid(), threading.get_ident()
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Make a tensor for the next batch, where it can be shipped without a copy if there is room."""
@@ -160,14 +165,14 @@ class Sender:
                 slot, start, memory = self._extend(size, reclaim=True)
                 piece = _Piece(memory)
                 slot.lent.append(_Lent(memory.ctypes.data, start, start + size, weakref.ref(piece)))
-                return tensor_over(np.asarray(piece), dtype).view(shape)
+                return tensor_over(np.asarray(piece), shape, dtype)
         return self._private.empty(shape, dtype)
 
-    def ship(self, pieces: Sequence[Bytes]) -> Shipment:
+    def place(self, pieces: Sequence[Bytes]) -> list[Place]:
         """Put the pieces of a batch in a slot. Those that `empty` made are there already."""
         lent = self._current.lent if self._current else []
         in_slot = {(each.address, each.stop - each.start): each for each in lent if each.piece() is not None}
-        places: list[tuple[int, int] | None] = []
+        places: list[Place] = []
         room_in_message = _MOST_IN_MESSAGE
         for piece in pieces:
             if len(piece) < _SMALLEST_SHARED and len(piece) <= room_in_message:
@@ -176,7 +181,26 @@ class Sender:
             elif found := in_slot.pop((piece.ctypes.data, len(piece)), None):
                 places.append((found.start, found.stop))
             else:
-                places.append(self._copy(piece))
+                places.append(self.copy(piece))
+        return places
+
+    def copy(self, piece: Bytes) -> Place:
+        """Copy a piece into the batch's slot, if there is room."""
+        try:
+            _, start, memory = self._extend(len(piece), reclaim=False)
+        except OSError:
+            return None
+        memory[:] = piece
+        return start, start + len(piece)
+
+    def still_reachable(self, places: list[Place]) -> dict[int, Bytes]:
+        """Find, by their numbers, the pieces in the slot that the worker's code has kept and might read or edit."""
+        lent = {(each.start, each.stop): each.piece() for each in (self._current.lent if self._current else ())}
+        found = {number: lent.get(place) for number, place in enumerate(places) if place}
+        return {number: np.asarray(piece) for number, piece in found.items() if piece is not None}
+
+    def ship(self, places: list[Place]) -> Shipment:
+        """Hand the slot over to the trainer."""
         slot, self._current = self._current, None
         self._sent += 1
         if slot is None or not any(places):
@@ -187,15 +211,9 @@ class Sender:
         return Shipment(slot.number, ticket, places)
 
     def _may_lend(self) -> bool:
+        if self._owner != (os.getpid(), threading.get_ident()):  # The user's code has started a thread or a process.
+            return False
         return self._current is not None or sum(slot.is_kept() for slot in self._slots) < _MOST_KEPT_BY_WORKER
-
-    def _copy(self, piece: Bytes) -> tuple[int, int] | None:
-        try:
-            _, start, memory = self._extend(len(piece), reclaim=False)
-        except OSError:
-            return None
-        memory[:] = piece
-        return start, start + len(piece)
 
     def _extend(self, size: int, reclaim: bool) -> tuple[_Slot, int, Bytes]:
         """Take the next `size` bytes of the batch's slot, or raise OSError."""
@@ -230,6 +248,8 @@ class Sender:
         for slot in [slot for slot in self._slots if self._sent - slot.last_used > _PATIENCE and _is_free(file, slot)]:
             self._slots.remove(slot)
             self._claims.give_up(slot.number)
+        if self._sent % (8 * _PATIENCE) == 0:
+            self._claims.free_unclaimed()
 
 
 def _is_free(file: SlotFile, slot: _Slot) -> bool:

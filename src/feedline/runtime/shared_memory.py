@@ -102,6 +102,9 @@ class SlotFile:
     def size(self, slot: int) -> int:
         return int(self._sizes[slot])
 
+    def slots_with_pages(self) -> list[int]:
+        return [int(slot) for slot in np.flatnonzero(self._sizes)]
+
     def shrink(self, slot: int, size: int) -> None:
         """Give the system back all but the first `size` bytes of a claimed slot that nobody can reach."""
         _punch(self.descriptor, slot, size)
@@ -124,9 +127,15 @@ class SlotClaims:
                 return slot
         raise OSError("Every slot is in use.")
 
+    def free_unclaimed(self) -> None:
+        """Free the pages that workers of earlier epochs, or of other loaders, have left."""
+        for slot in self._file.slots_with_pages():
+            if slot not in self._claimed and _try_claim(self._descriptor, slot, self._file.tickets):
+                self.give_up(slot)
+
     def give_up(self, slot: int) -> None:
         self._file.shrink(slot, 0)
-        self._claimed.remove(slot)
+        self._claimed.discard(slot)
         _lock(self._descriptor, fcntl.F_UNLCK, slot)
 
 

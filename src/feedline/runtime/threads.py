@@ -25,7 +25,7 @@ class Inline:
         self._buffers = Buffers(work.pinned_for)
         self._batcher = None
         if not work.is_native:
-            self._batcher = SampleBatcher(work.reader, work.collate_fn, work.replace_from, self._buffers, [0], 0)
+            self._batcher = SampleBatcher(work.reader, work.collate_fn, work.replace_from, self._buffers.empty, [0], 0)
 
     def submit(self, step: Step, prefetched: PrefetchedBytes | None) -> BatchFuture:
         def make() -> BatchResult:
@@ -35,7 +35,8 @@ class Inline:
         return BatchFuture(make if prefetched else lambda: self._batch(step))
 
     def close(self) -> None:
-        pass
+        if self._batcher is not None:
+            self._batcher.end_epoch()
 
     def _batch(self, step: Step) -> BatchResult:
         if not self._work.reads:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import threading
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from multiprocessing.context import BaseContext
@@ -11,6 +12,7 @@ import torch
 
 from feedline.errors import WorkerError
 from feedline.runtime.failures import Replacement
+from feedline.runtime.shared_buffers import SharedBuffers
 from feedline.sampling.order import Order
 from feedline.sampling.plan import Step
 from feedline.sources.protocol import Filler, RangeFinder, Reader, filler_of, range_finder_of
@@ -54,6 +56,7 @@ class Work:
     worker_init_fn: Callable[[int], None] | None
     persistent_workers: bool
     context: BaseContext | None
+    shared_buffers: Callable[[int], SharedBuffers]  # This gives the loader's own, for so many batches under way.
 
     @cached_property
     def filler(self) -> Filler | None:
@@ -93,6 +96,7 @@ class BatchResult(NamedTuple):
     batch: Any
     replacements: list[Replacement]
     costs: list[Costs]
+    images: Counter[str] | None = None  # These are the counts of `LazyImages`.
 
 
 class BatchFuture(NamedTuple):

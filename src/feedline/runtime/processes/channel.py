@@ -1,6 +1,7 @@
-"""Messages between the loader and a worker process. They go over a socket, so they need no room in /dev/shm.
+"""Messages between the loader and a worker process. They need no room in /dev/shm.
 
-A message is split into a small pickle and its tensors, so that the bulk travels as plain bytes.
+A message is split into a small pickle and its tensors. Large tensors lie in shared buffers, and the rest follows the
+pickle over a socket, as plain bytes.
 """
 
 import contextlib
@@ -16,7 +17,8 @@ from typing import Any
 
 import torch
 
-from feedline.runtime.buffers import Buffers
+from feedline.runtime.buffers import Buffers, tensor_over
+from feedline.runtime.shared_buffers import Sender, SharedBuffers
 
 _HEADER_BYTES = 8
 _SOCKET_BUFFER_BYTES = 1 << 22
@@ -70,21 +72,34 @@ class Channel:
         self._receive_into(data)
         return data
 
-    def send(self, value: Any) -> None:
-        """Nothing has been sent if pickling fails."""
-        skeleton, tensors = pack(value)
-        blocks = [bytes_of(tensor).numpy().data for tensor in tensors]
-        self.send_bytes(pickle.dumps((skeleton, [spec_of(tensor) for tensor in tensors])))
-        for block in blocks:
-            if block.nbytes:
-                self._socket.sendall(block, _NO_SIGNAL)
+    def send(self, make: Callable[[], Any], sender: Sender) -> None:
+        """Send what `make` returns. Nothing has been sent if it fails, or if pickling does."""
+        skeleton, tensors = pack(make())
+        specs = [spec_of(tensor) for tensor in tensors]
+        pieces = [bytes_of(tensor).numpy() for tensor in tensors]
+        places = sender.place(pieces)
+        loose = {number: piece for number, piece in enumerate(pieces) if places[number] is None}
+        del tensors, pieces
+        # A collate_fn may keep its last batch, to mix it into the next. The trainer's edits must not reach that.
+        for number, piece in sender.still_reachable(places).items():
+            places[number], loose[number] = sender.copy(piece), piece
+        self.send_bytes(pickle.dumps((skeleton, specs, sender.ship(places))))
+        for number, place in enumerate(places):
+            if place is None and len(loose[number]):
+                self._socket.sendall(loose[number].data, _NO_SIGNAL)
 
-    def receive(self, buffers: Buffers) -> Any:
-        skeleton, specs = pickle.loads(self.receive_bytes())
-        tensors = [buffers.empty(*spec) for spec in specs]
-        for tensor in tensors:
+    def receive(self, shared: SharedBuffers, buffers: Buffers) -> Any:
+        skeleton, specs, shipment = pickle.loads(self.receive_bytes())
+        tensors = {number: buffers.empty(*specs[number]) for number, place in enumerate(shipment.places) if not place}
+        for tensor in tensors.values():
             self._receive_into(bytes_of(tensor).numpy())
-        return unpack(skeleton, tensors)
+        for number, piece in enumerate(shared.receive(shipment)):
+            if piece is not None and buffers.is_pinned:
+                tensors[number] = buffers.empty(*specs[number])
+                bytes_of(tensors[number]).numpy()[:] = piece
+            elif piece is not None:
+                tensors[number] = tensor_over(piece, *specs[number])
+        return unpack(skeleton, [tensors[number] for number in range(len(specs))])
 
     def wait_unless_gone(self, is_alive: Callable[[], bool]) -> None:
         """Wait for a message. A dead worker's end stays open if the user's code forked, so `is_alive` is asked too."""

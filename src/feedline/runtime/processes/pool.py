@@ -18,6 +18,7 @@ from feedline.runtime.buffers import Buffers
 from feedline.runtime.failures import Failure
 from feedline.runtime.processes.channel import Channel
 from feedline.runtime.processes.worker import GRACE_SECONDS, Assignment, read_offsets, serve
+from feedline.runtime.shared_buffers import SharedBuffers
 from feedline.runtime.work import BatchFuture, BatchPromise, BatchResult, Work
 from feedline.sampling.plan import Step
 from feedline.storage.prefetch import PrefetchedBytes
@@ -36,13 +37,14 @@ class Processes:
         if multiprocessing.current_process().daemon:
             raise ConfigError("A daemonic process may not start workers of its own; use num_workers=0 here.")
         progress = context.RawArray("q", [BETWEEN_SAMPLES] * work.workers)
+        shared = work.shared_buffers(self.depth)
         assignment = Assignment(work.dataset, work.collate_fn, work.worker_init_fn, work.replace_from, progress)
         offsets = read_offsets(assignment.dataset) if context.get_start_method() == "fork" else {}
         buffers = Buffers(work.pinned_for)
         self._workers: list[_WorkerHandle] = []
         try:
             for number in range(work.workers):
-                self._workers.append(_WorkerHandle(work, context, assignment, number, offsets))
+                self._workers.append(_WorkerHandle(work, context, assignment, shared, number, offsets))
             # The threads start only now, so that the workers boot side by side and none is forked beside a thread.
             for worker in self._workers:
                 worker.connect(buffers)
@@ -65,15 +67,24 @@ class Processes:
 class _WorkerHandle:
     """The loader's side of one worker. Threads send and receive, so that only the wait for a batch ever blocks."""
 
-    def __init__(self, work: Work, context: Any, assignment: Assignment, number: int, offsets: dict[int, int]) -> None:
+    def __init__(
+        self,
+        work: Work,
+        context: Any,
+        assignment: Assignment,
+        shared: SharedBuffers,
+        number: int,
+        offsets: dict[int, int],
+    ) -> None:
         self._work, self._number, self._progress = work, number, assignment.progress
+        self._shared = shared
         self._expected: SimpleQueue[tuple[Step, BatchPromise] | None] = SimpleQueue()
         self._outbox: SimpleQueue[bytes | PrefetchedBytes | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._pickled = _PickledAssignment(assignment, context.get_start_method())
         self.channel, theirs = Channel.open()
         inherited = assignment if context.get_start_method() == "fork" else self._pickled
-        arguments = theirs, inherited, number, work.workers, offsets
+        arguments = theirs, inherited, shared, number, work.workers, offsets
         self._process = context.Process(target=serve, args=arguments, name=f"feedline-{number}", daemon=True)
         with theirs:
             try:
@@ -135,7 +146,7 @@ class _WorkerHandle:
     def _answer(self, step: Step, buffers: Buffers) -> tuple[BatchResult | None, BaseException | None]:
         try:
             self.channel.wait_unless_gone(self._process.is_alive)
-            answer = self.channel.receive(buffers)
+            answer = self.channel.receive(self._shared, buffers)
         except (EOFError, OSError):
             return None, self._death(step)
         except BaseException as error:

@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -23,16 +24,15 @@ import torch
 
 from feedline.errors import WorkerError
 from feedline.runtime.batching import SampleBatcher, name_batch, seed_globals
-from feedline.runtime.buffers import Buffers
 from feedline.runtime.collation import attributes, stacker
 from feedline.runtime.failures import Failure
 from feedline.runtime.processes.channel import Channel
+from feedline.runtime.shared_buffers import Sender, SharedBuffers
 from feedline.runtime.work import BatchResult
 from feedline.sampling.keys import derive
 from feedline.sampling.order import Order
 from feedline.sampling.plan import Step
 from feedline.sources.adapters import reader_for
-from feedline.sources.protocol import Reader
 from feedline.storage.prefetch import PrefetchedBytes, using_prefetched
 from feedline.util.torch_internals import pose_as_worker
 
@@ -50,7 +50,14 @@ class Assignment:
     progress: Any  # This shared array holds the index that each worker is reading.
 
 
-def serve(end: socket.socket, assignment: Assignment | None, number: int, count: int, offsets: dict[int, int]) -> None:
+def serve(
+    end: socket.socket,
+    assignment: Assignment | None,
+    shared: SharedBuffers,
+    number: int,
+    count: int,
+    offsets: dict[int, int],
+) -> None:
     """Answer each step with its batch or a `Failure`. If `assignment` is None, it comes as the first message."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The loader handles Ctrl-C.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -58,7 +65,7 @@ def serve(end: socket.socket, assignment: Assignment | None, number: int, count:
     gc.freeze()  # A collection would write to every inherited object, and so copy its page.
     torch.set_num_threads(1)
     _reopen(offsets)
-    channel = Channel(end)
+    channel, sender = Channel(end), Sender(shared)
     inbox: SimpleQueue[bytearray | None] = SimpleQueue()
     threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
     source = assignment or inbox.get()
@@ -73,14 +80,14 @@ def serve(end: socket.socket, assignment: Assignment | None, number: int, count:
                 prefetched = PrefetchedBytes.unpack(pickle.loads(parcel), data)
             place = "the start of a worker"
             try:
-                worker = worker or _Worker(source, number, count, step)
+                worker = worker or _Worker(source, sender, number, count, step)
                 place = f"sending the batch of {name_batch(step)}"
                 with using_prefetched(prefetched):
-                    channel.send(worker.batch(step))
+                    channel.send(partial(worker.batch, step), sender)
             except Exception as error:
-                channel.send(Failure.of(error, place, f"worker {number}"))
+                channel.send(partial(Failure.of, error, place, f"worker {number}"), sender)
     if worker is not None:
-        worker.reader.end_epoch()
+        worker.end_epoch()
 
 
 def _die_with_parent() -> None:
@@ -105,30 +112,33 @@ def _listen(channel: Channel, inbox: SimpleQueue[bytearray | None]) -> None:
 
 
 class _Worker:
-    def __init__(self, source: Assignment | bytearray, number: int, count: int, first: Step) -> None:
+    def __init__(self, source: Assignment | bytearray, sender: Sender, number: int, count: int, first: Step) -> None:
         assignment = source if isinstance(source, Assignment) else _unpickle(source)
         self._count = count
         self._epoch: int | None = None
         seed = derive(int(first.keys[0]), "worker", number) >> 1
         seed_globals(seed)
-        buffers = Buffers()
         # With this stacker, a collate_fn that calls default_collate stays out of /dev/shm too.
-        pose_as_worker(number, count, seed, assignment.dataset, stacker(buffers))
+        pose_as_worker(number, count, seed, assignment.dataset, stacker(sender.empty))
         if assignment.worker_init_fn is not None:
             assignment.worker_init_fn(number)
-        self.reader: Reader = reader_for(assignment.dataset)
+        self._reader = reader_for(assignment.dataset)
         self._batcher = SampleBatcher(
-            self.reader, assignment.collate_fn, assignment.replace_from, buffers, assignment.progress, number
+            self._reader, assignment.collate_fn, assignment.replace_from, sender.empty, assignment.progress, number
         )
 
     def batch(self, step: Step) -> BatchResult:
         if step.epoch != self._epoch:
             self._epoch = step.epoch
-            self.reader.begin_epoch(step.epoch)
+            self._reader.begin_epoch(step.epoch)
         batch = self._batcher.batch(step)
         if step.steps_left < self._count:  # This was the worker's last batch of the epoch.
-            self.reader.end_epoch()
+            self.end_epoch()
         return batch
+
+    def end_epoch(self) -> None:
+        self._reader.end_epoch()
+        self._batcher.end_epoch()
 
 
 def _unpickle(data: bytearray) -> Assignment:
