@@ -6,17 +6,6 @@
 namespace feedline {
 namespace {
 
-class PlanesSource final : public Source {
-public:
-    explicit PlanesSource(const Planes& planes) : planes_(planes) {}
-
-    int channels() const override { return planes_.channels; }
-    Planes rows(Span span, Buffer<uint8_t>&) override { return planes_.rows(span); }
-
-private:
-    Planes planes_;
-};
-
 Axis across(const Resize& resize, Size from, Box wanted) {
     return {from.width, resize.size.width, resize.filter, wanted.x};
 }
@@ -40,12 +29,6 @@ Box support(const Edit& edit, Size size, Box wanted) {
         wanted.x.first = size.width - wanted.x.end();
     }
     return wanted;
-}
-
-FEEDLINE_INLINE void split_channels(const uint8_t* __restrict pixels, size_t count, uint8_t* __restrict red,
-                                    uint8_t* __restrict green, uint8_t* __restrict blue) {
-    for (size_t x = 0; x < count; ++x)
-        red[x] = pixels[3 * x], green[x] = pixels[3 * x + 1], blue[x] = pixels[3 * x + 2];
 }
 
 }  // namespace
@@ -74,7 +57,8 @@ Planes Editor::apply(Source& source, int channels) {
         if (const auto* resize = std::get_if<Resize>(&edit)) {
             const Axis x = across(*resize, size, wanted), y = down(*resize, size, wanted);
             PlanesSource edited(image);
-            if (x.changes() || y.changes()) image = resizer_.resize(image.origin ? edited : source, x, y, spare());
+            if (x.changes() || y.changes())
+                image = resizer_.resize(image.origin ? edited : source, x, y, resize->height_first, spare());
         } else if (const auto* pad = std::get_if<Pad>(&edit)) {
             const Planes before = current();
             image = padded(before, *pad, size, wanted, channels, spare());
@@ -85,23 +69,6 @@ Planes Editor::apply(Source& source, int channels) {
         }
     }
     return current();
-}
-
-Planes InterleavedSource::rows(Span span, Buffer<uint8_t>& buffer) {
-    const Planes target = Planes::in(buffer, channels_, {box_.x.count, span.count});
-    // Rows of full width are contiguous in the source and in the target, so they are copied as one long row.
-    const int rows_at_once = target.width == width_ ? span.count : 1;
-    const size_t count = size_t(target.width) * rows_at_once;
-    for (int y = 0; y < span.count; y += rows_at_once) {
-        const uint8_t* const from =
-            pixels_ + (size_t(box_.y.first + span.first + y) * width_ + box_.x.first) * channels_;
-        if (channels_ == 1) {
-            std::memcpy(target.row(0, y), from, count);
-        } else {
-            dispatch<split_channels>(from, count, target.row(0, y), target.row(1, y), target.row(2, y));
-        }
-    }
-    return target;
 }
 
 }  // namespace feedline

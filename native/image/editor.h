@@ -25,19 +25,4 @@ private:
     std::array<Buffer<uint8_t>, 2> buffers_;
 };
 
-// Supplies a box of pixels whose channels are interleaved, as NumPy and Pillow keep them.
-class InterleavedSource final : public Source {
-public:
-    InterleavedSource(const uint8_t* pixels, int width, int channels, Box box)
-        : pixels_(pixels), width_(width), channels_(channels), box_(box) {}
-
-    int channels() const override { return channels_; }
-    Planes rows(Span span, Buffer<uint8_t>& buffer) override;
-
-private:
-    const uint8_t* pixels_;
-    int width_, channels_;
-    Box box_;
-};
-
 }  // namespace feedline

@@ -104,7 +104,16 @@ public:
 
     bool operator()(const RandomFlip& step) {
         const bool drawn = Draws(key_, step.stream).uniform() < step.probability;
-        return !drawn || add(Mirror{step.vertical}, size().width, size().height);
+        return !drawn || (*this)(Mirror{step.vertical});
+    }
+
+    bool operator()(const Mirror& step) { return add(step, size().width, size().height); }
+
+    bool operator()(const Crop& step) {
+        const auto [x, y] = step.box;
+        const int left = std::max(-x.first, 0), top = std::max(-y.first, 0);
+        return pad({left, top, std::max(x.end() - size().width, 0), std::max(y.end() - size().height, 0)}) &&
+               crop(x.first + left, y.first + top, step.box.size());
     }
 
 private:

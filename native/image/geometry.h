@@ -8,12 +8,14 @@
 
 namespace feedline {
 
-enum class Filter { kBilinear, kBicubic };
+// A recipe has only the first two filters.
+enum class Filter { kBilinear, kBicubic, kNearest, kBox, kHamming, kLanczos };
 enum class PadMode { kConstant, kEdge, kReflect, kSymmetric };
 
 // No side may be longer, in a step or in an image. Up to here Pillow's single-precision sizes are exact.
 constexpr int kLongestSide = 1 << 24;
 
+// As a step, a crop is black wherever it lies outside the image. In a plan, it always lies inside.
 struct Crop {
     Box box;
 };
@@ -31,6 +33,7 @@ struct Mirror {
 struct Resize {
     Size size;
     Filter filter;
+    bool height_first = false;  // Each pass rounds its result, so their order matters.
 };
 
 struct ResizeKeepingAspect {
@@ -87,8 +90,9 @@ struct RandomFlip {
     uint64_t stream;
 };
 
+// Crop and Mirror are not in recipe.py. They are steps for callers that have made their own draws.
 using Step = std::variant<Resize, ResizeKeepingAspect, ResizeToFit, RandomResizeToFit, CenterCrop, RandomCropOrPad,
-                          RandomCrop, RandomResizedCrop, RandomFlip>;
+                          RandomCrop, RandomResizedCrop, RandomFlip, Crop, Mirror>;
 using Geometry = std::vector<Step>;
 using Edit = std::variant<Crop, Pad, Mirror, Resize>;
 

@@ -86,6 +86,12 @@ FEEDLINE_INLINE void interleave(const uint8_t* __restrict red, const uint8_t* __
         target[3 * x] = red[x], target[3 * x + 1] = green[x], target[3 * x + 2] = blue[x];
 }
 
+FEEDLINE_INLINE void interleave_rgbx(const uint8_t* __restrict red, const uint8_t* __restrict green,
+                                     const uint8_t* __restrict blue, size_t count, uint8_t* __restrict target) {
+    for (size_t x = 0; x < count; ++x)
+        target[4 * x] = red[x], target[4 * x + 1] = green[x], target[4 * x + 2] = blue[x], target[4 * x + 3] = 255;
+}
+
 template <class T>
 void write_interleaved(const Planes& image, int y, size_t count, const T* __restrict table, T* __restrict target) {
     const uint8_t *const red = image.row(0, y), *const green = image.row(1, y), *const blue = image.row(2, y);
@@ -127,10 +133,17 @@ void write_as(const Planes& image, const Table& table, const Target& target) {
 
 Table::Table(Bytes items, size_t item_size)
     : bytes(items.data, items.data + items.size), item_size(item_size), planar(items.size) {
-    for (size_t place = 0; place < items.size; ++place) {
-        const size_t item = place / item_size, byte = place % item_size;
-        planar[(item / 256 * item_size + byte) * 256 + item % 256] = bytes[place];
+    for (size_t start = 0; start < items.size; start += 256 * item_size) {
+        for (size_t byte = 0; byte < item_size; ++byte) {
+            uint8_t* __restrict const to = planar.data() + start + 256 * byte;
+            for (size_t item = 0; item < 256; ++item) to[item] = items[start + item * item_size + byte];
+        }
     }
+}
+
+void write_rgbx(const Planes& image, uint8_t* target) {
+    for (int y = 0; y < image.height; ++y, target += 4 * size_t(image.width))
+        dispatch<interleave_rgbx>(image.row(0, y), image.row(1, y), image.row(2, y), size_t(image.width), target);
 }
 
 void write_sample(const Planes& image, const Table& table, const Target& target) {

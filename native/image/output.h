@@ -28,6 +28,9 @@ struct Target {
     bool bypass_cache;  // This is set for a batch that is too large to stay in the CPU's cache anyway.
 };
 
+// Neither function reads past the end of a row, so the image may lie in any memory.
 void write_sample(const Planes& image, const Table& table, const Target& target);
+// Writes four bytes for each pixel, as Pillow keeps an RGB image.
+void write_rgbx(const Planes& image, uint8_t* target);
 
 }  // namespace feedline

@@ -24,7 +24,7 @@ struct Box {
     Size size() const { return {x.count, y.count}; }
 };
 
-// This always views a Buffer, so kSlack bytes after any row can be read.
+// Unless a function says otherwise, this views a Buffer, so that kSlack bytes after any row can be read.
 struct Planes {
     uint8_t* origin = nullptr;
     int channels = 0, width = 0, height = 0;
@@ -58,6 +58,17 @@ public:
 
 protected:
     ~Source() = default;
+};
+
+class PlanesSource final : public Source {
+public:
+    explicit PlanesSource(const Planes& planes) : planes_(planes) {}
+
+    int channels() const override { return planes_.channels; }
+    Planes rows(Span span, Buffer<uint8_t>&) override { return planes_.rows(span); }
+
+private:
+    Planes planes_;
 };
 
 }  // namespace feedline

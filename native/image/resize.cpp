@@ -7,17 +7,21 @@ namespace {
 
 constexpr int kSide = 16;  // This is both the number of rows in a strip and the number of bytes in a portable vector.
 constexpr int32_t kHalf = 1 << (kWeightBits - 1);
+// The vertical pass asks its source for about this many bytes at a time, so that they stay in the cache.
+constexpr int kBandBytes = 256 << 10;
+// Neighbouring bands share some rows. A band spans at least this many filters, so that they are a small part of it.
+constexpr int kFiltersInBand = 8;
 
 using Square = uint8_t[kSide * kSide];
 
 // Computes the weighted sums of `kSide` neighbouring values, over lines that are `stride` apart.
-FEEDLINE_INLINE void weigh_lines(const Taps& taps, int output, const uint8_t* lines, ptrdiff_t stride,
+FEEDLINE_INLINE void weigh_lines(const Taps& taps, int output, const uint8_t* first_line, ptrdiff_t stride,
                                  uint8_t* __restrict target) {
     const Span inputs = taps.inputs(output);
     int32_t sums[kSide];
     std::fill_n(sums, kSide, kHalf);
     for (int tap = 0; tap < inputs.count; ++tap) {
-        const uint8_t* const line = lines + (inputs.first + tap) * stride;
+        const uint8_t* const line = first_line + tap * stride;
         const int32_t weight = taps.weights(output)[tap];
 #pragma GCC unroll 1
         for (int lane = 0; lane < kSide; ++lane) sums[lane] += weight * line[lane];
@@ -38,7 +42,7 @@ void across_portable(const Taps& taps, const Planes source, const Planes target,
         }
         for (int left = 0; left < target.width; left += kSide) {
             for (int x = 0; x < std::min(kSide, target.width - left); ++x)
-                weigh_lines(taps, left + x, columns, kSide, square + kSide * x);
+                weigh_lines(taps, left + x, columns + kSide * taps.inputs(left + x).first, kSide, square + kSide * x);
             transpose(square);
             for (int y = 0; y < source.height; ++y)
                 std::memcpy(target.row(channel, y) + left, square + kSide * y, kSide);
@@ -46,23 +50,28 @@ void across_portable(const Taps& taps, const Planes source, const Planes target,
     }
 }
 
-void down_portable(const Taps& taps, const Planes source, const Planes target) {
+// Computes the rows `outputs` of `target`. `source` starts at the first input of the first of them.
+void down_portable(const Taps& taps, Span outputs, const Planes source, const Planes target) {
     for (int channel = 0; channel < target.channels; ++channel) {
-        for (int y = 0; y < target.height; ++y) {
-            for (int x = 0; x < target.width; x += kSide) {
-                weigh_lines(taps, y, source.row(channel, 0) + x, source.row_stride, target.row(channel, y) + x);
-            }
+        for (int y = outputs.first; y < outputs.end(); ++y) {
+            const uint8_t* const first = source.row(channel, taps.inputs(y).first - taps.inputs(outputs.first).first);
+            for (int x = 0; x < target.width; x += kSide)
+                weigh_lines(taps, y, first + x, source.row_stride, target.row(channel, y) + x);
         }
     }
 }
 
 }  // namespace
 
-Planes Resizer::resize(Source& source, const Axis& x, const Axis& y, Buffer<uint8_t>& buffer) {
-    const int height = y.support().count;
-    Buffer<uint8_t>& first = y.changes() ? between_passes_ : buffer;
-    const Planes narrowed = x.changes() ? resize_across(source, x, height, first) : source.rows({0, height}, first);
-    return y.changes() ? resize_down(narrowed, y, buffer) : narrowed;
+Planes Resizer::resize(Source& source, const Axis& x, const Axis& y, bool height_first, Buffer<uint8_t>& buffer) {
+    if (!y.changes()) return resize_across(source, x, y.wanted.count, buffer);
+    if (!x.changes()) return resize_down(source, y, x.wanted.count, buffer);
+    if (height_first) {
+        PlanesSource halfway(resize_down(source, y, x.support().count, between_passes_));
+        return resize_across(halfway, x, y.wanted.count, buffer);
+    }
+    PlanesSource halfway(resize_across(source, x, y.support().count, between_passes_));
+    return resize_down(halfway, y, x.wanted.count, buffer);
 }
 
 Planes Resizer::resize_across(Source& source, const Axis& x, int height, Buffer<uint8_t>& buffer) {
@@ -85,16 +94,23 @@ Planes Resizer::resize_across(Source& source, const Axis& x, int height, Buffer<
     return each_strip([&](const auto&... arguments) { across_portable(arguments..., columns); });
 }
 
-Planes Resizer::resize_down(const Planes& source, const Axis& y, Buffer<uint8_t>& buffer) {
+Planes Resizer::resize_down(Source& source, const Axis& y, int width, Buffer<uint8_t>& buffer) {
     taps_.compute(y);
-    const Planes target = Planes::in(buffer, source.channels, {source.width, y.wanted.count}, kRowAlignment);
+    const Planes target = Planes::in(buffer, source.channels(), {width, y.wanted.count}, kRowAlignment);
+    const int most_rows = std::max(kBandBytes / (width * target.channels), kFiltersInBand * taps_.width());
+    for (Span outputs; outputs.end() < target.height;) {
+        outputs = {outputs.end(), 1};
+        const int top = taps_.inputs(outputs.first).first;
+        while (outputs.end() < target.height && taps_.inputs(outputs.end()).end() - top <= most_rows) ++outputs.count;
+        const Planes band = source.rows({top, taps_.inputs(outputs.end() - 1).end() - top}, strip_);
 #ifdef FEEDLINE_AVX2
-    if (use_avx2()) {
-        resize_down_avx2(taps_, source, target);
-        return target;
-    }
+        if (use_avx2()) {
+            resize_down_avx2(taps_, outputs, band, target, down_weights_);
+            continue;
+        }
 #endif
-    down_portable(taps_, source, target);
+        down_portable(taps_, outputs, band, target);
+    }
     return target;
 }
 

@@ -1,4 +1,4 @@
-// Resizes as Pillow does, in two passes with the width first, but computes only the wanted part of the result.
+// Resizes as Pillow does, in one pass for each axis, but computes only the wanted part of the result.
 #pragma once
 
 #include "cpu.h"
@@ -21,22 +21,25 @@ private:
     Buffer<int16_t> weights_;
 };
 
-FEEDLINE_AVX2 void resize_down_avx2(const Taps& taps, const Planes& source, const Planes& target);
+// Computes the rows `outputs` of `target`. `source` starts at the first input of the first of them.
+FEEDLINE_AVX2 void resize_down_avx2(const Taps& taps, Span outputs, const Planes& source, const Planes& target,
+                                    Buffer<uint32_t>& scratch);
 #endif
 
 class Resizer {
 public:
-    // `source` must hold the support of both axes. The result is in `buffer`, unless neither axis changes.
-    Planes resize(Source& source, const Axis& x, const Axis& y, Buffer<uint8_t>& buffer);
+    // `source` must hold the support of both axes. One axis at least must change. The result is in `buffer`.
+    Planes resize(Source& source, const Axis& x, const Axis& y, bool height_first, Buffer<uint8_t>& buffer);
 
 private:
     Planes resize_across(Source& source, const Axis& x, int height, Buffer<uint8_t>& buffer);
-    Planes resize_down(const Planes& source, const Axis& y, Buffer<uint8_t>& buffer);
+    Planes resize_down(Source& source, const Axis& y, int width, Buffer<uint8_t>& buffer);
 
     Taps taps_;
     Buffer<uint8_t> strip_, columns_, between_passes_;
 #ifdef FEEDLINE_AVX2
     AcrossAvx2 across_avx2_;
+    Buffer<uint32_t> down_weights_;
 #endif
 };
 

@@ -116,18 +116,23 @@ FEEDLINE_AVX2_INLINE void across_one_by_one(const Taps& taps, const int16_t* wei
     }
 }
 
+// Writes the low parts of each pair of an output's weights as one word, and their high parts as the next.
+FEEDLINE_INLINE void split_pairs(const int32_t* weights, int pairs, uint32_t* parts) {
+    for (int tap = 0; tap < 2 * pairs; tap += 2) {
+        parts[tap] = uint32_t(low_part(weights[tap + 1])) << 16 | uint16_t(low_part(weights[tap]));
+        parts[tap + 1] = uint32_t(high_part(weights[tap + 1])) << 16 | uint16_t(high_part(weights[tap]));
+    }
+}
+
 // Holds two rows of the source, and their weights.
 struct RowPair {
     const uint8_t *upper, *lower;
     __m256i low, high;
 
-    FEEDLINE_AVX2_INLINE static RowPair at(const Taps& taps, const Planes& source, int y, int tap) {
-        const Span inputs = taps.inputs(y);
-        const int32_t upper = taps.weights(y)[tap], lower = taps.weights(y)[tap + 1];
-        return {source.row(0, std::min(inputs.first + tap, inputs.end() - 1)),
-                source.row(0, std::min(inputs.first + tap + 1, inputs.end() - 1)),
-                _mm256_set1_epi32(uint32_t(low_part(lower)) << 16 | uint16_t(low_part(upper))),
-                _mm256_set1_epi32(uint32_t(high_part(lower)) << 16 | uint16_t(high_part(upper)))};
+    // If the last row has no partner, it stands in for one, with a weight of zero.
+    FEEDLINE_AVX2_INLINE static RowPair at(const Planes& inputs, const uint32_t* parts, int tap) {
+        return {inputs.row(0, tap), inputs.row(0, std::min(tap + 1, inputs.height - 1)), _mm256_set1_epi32(parts[tap]),
+                _mm256_set1_epi32(parts[tap + 1])};
     }
 
     FEEDLINE_AVX2_INLINE void add_to(Sums (&sums)[4], ptrdiff_t offset) const {
@@ -140,21 +145,23 @@ struct RowPair {
     }
 };
 
-template <int KnownPairs>
-FEEDLINE_AVX2_INLINE void down_row(const Taps& taps, const Planes source, const Planes target, int y) {
+// The first pairs of rows stay in registers. If there are `More`, their weights are fetched for each vector.
+template <int KnownPairs, bool More = false>
+FEEDLINE_AVX2_INLINE void down_row(const Planes inputs, const int32_t* weights, uint32_t* parts, const Planes target,
+                                   int y) {
+    split_pairs(weights, More ? divide_up(inputs.height, 2) : KnownPairs, parts);
     RowPair known[KnownPairs];
 #pragma GCC unroll 4
-    for (int pair = 0; pair < KnownPairs; ++pair) known[pair] = RowPair::at(taps, source, y, 2 * pair);
-    const int count = taps.inputs(y).count;
+    for (int pair = 0; pair < KnownPairs; ++pair) known[pair] = RowPair::at(inputs, parts, 2 * pair);
     for (int channel = 0; channel < target.channels; ++channel) {
         for (int x = 0; x < target.width; x += 32) {
-            const ptrdiff_t offset = channel * source.channel_stride + x;
+            const ptrdiff_t offset = channel * inputs.channel_stride + x;
             Sums sums[4] = {};
 #pragma GCC unroll 4
             for (const RowPair& pair : known) pair.add_to(sums, offset);
-            if constexpr (KnownPairs == 3) {
-                for (int tap = 2 * KnownPairs; tap < count; tap += 2)
-                    RowPair::at(taps, source, y, tap).add_to(sums, offset);
+            if constexpr (More) {
+                for (int tap = 2 * KnownPairs; tap < inputs.height; tap += 2)
+                    RowPair::at(inputs, parts, tap).add_to(sums, offset);
             }
             store_256(target.row(channel, y) + x, to_bytes(sums));
         }
@@ -214,15 +221,20 @@ FEEDLINE_AVX2 void AcrossAvx2::run(const Taps& taps, const Planes& source, const
     }
 }
 
-FEEDLINE_AVX2 void resize_down_avx2(const Taps& taps, const Planes& source, const Planes& target) {
-    for (int y = 0; y < target.height; ++y) {
-        const int count = taps.inputs(y).count;
-        if (count <= 2) {
-            down_row<1>(taps, source, target, y);
-        } else if (count <= 4) {
-            down_row<2>(taps, source, target, y);
+FEEDLINE_AVX2 void resize_down_avx2(const Taps& taps, Span outputs, const Planes& source, const Planes& target,
+                                    Buffer<uint32_t>& scratch) {
+    uint32_t* const parts = scratch.reserve(taps.width());
+    const int top = taps.inputs(outputs.first).first;
+    for (int y = outputs.first; y < outputs.end(); ++y) {
+        const Planes inputs = source.rows({taps.inputs(y).first - top, taps.inputs(y).count});
+        if (inputs.height <= 2) {
+            down_row<1>(inputs, taps.weights(y), parts, target, y);
+        } else if (inputs.height <= 4) {
+            down_row<2>(inputs, taps.weights(y), parts, target, y);
+        } else if (inputs.height <= 6) {
+            down_row<3>(inputs, taps.weights(y), parts, target, y);
         } else {
-            down_row<3>(taps, source, target, y);
+            down_row<1, true>(inputs, taps.weights(y), parts, target, y);
         }
     }
 }

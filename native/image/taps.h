@@ -1,4 +1,4 @@
-// Computes the weights of an antialiased resize along one axis, rounded as Pillow rounds them.
+// Computes the weights of a resize along one axis, rounded as Pillow rounds them.
 #pragma once
 
 #include <vector>
@@ -33,6 +33,10 @@ public:
     const int32_t* weights(int output) const { return &weights_[size_t(output) * width_]; }
 
 private:
+    template <double (&Weight)(double)>
+    void weigh(const Axis& axis);
+    void pick_nearest(const Axis& axis);
+
     std::vector<Span> inputs_;
     std::vector<int32_t> weights_;
     std::vector<double> exact_;

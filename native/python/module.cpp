@@ -135,7 +135,7 @@ struct Images {
     }
 
     std::optional<Planes> render(size_t index, const Geometry& geometry, uint64_t key) const {
-        return Workspace::of_this_thread().from_pixels(data + index * bytes_each(), size, channels, geometry, key);
+        return Workspace::of_this_thread().from_pixels({data + index * bytes_each(), size, channels}, geometry, key);
     }
 };
 
