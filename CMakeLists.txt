@@ -42,6 +42,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/image/geometry.cpp
   native/image/output.cpp
   native/image/pad.cpp
+  native/image/pixels.cpp
   native/image/resize.cpp
   native/image/resize_avx2.cpp
   native/image/taps.cpp
@@ -58,6 +59,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/jpeg/orientation.cpp
   native/jpeg/walk.cpp
   native/python/colour.cpp
+  native/python/edits.cpp
   native/python/module.cpp
   native/python/recipe.cpp
   native/seek/catalogue.cpp

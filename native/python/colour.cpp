@@ -1,13 +1,12 @@
 #include "python/colour.h"
 
 #include <cmath>
-#include <stdexcept>
 
 #include "colour/blend.h"
 #include "colour/blur.h"
 #include "colour/hsv.h"
 #include "colour/levels.h"
-#include "image/geometry.h"
+#include "python/arguments.h"
 #include "python/gil.h"
 #include "python/recycled.h"
 
@@ -16,23 +15,7 @@ namespace nb = nanobind;
 namespace feedline::colour {
 namespace {
 
-using Array = nb::ndarray<const uint8_t, nb::ndim<3>, nb::device::cpu>;
-
-template <class... Values>
-[[noreturn]] void refuse(const char* message, Values... values) {
-    throw std::invalid_argument(nb::str(message).format(values...).c_str());
-}
-
-// The kernels only read their sources, so it is safe to drop the const.
-Planes view(const Array& array) {
-    const size_t channels = array.shape(0), height = array.shape(1), width = array.shape(2);
-    if (channels != 1 && channels != 3) refuse("an image must have 1 or 3 channels, not {}", channels);
-    if (std::min(width, height) < 1 || std::max(width, height) > kLongestSide)
-        refuse("an image's sides must be from 1 to 2**24 pixels, not {} by {}", width, height);
-    if (width > 1 && array.stride(2) != 1) refuse("the stride along a row must be 1, not {}", array.stride(2));
-    return {
-        const_cast<uint8_t*>(array.data()), int(channels), int(width), int(height), array.stride(1), array.stride(0)};
-}
+using Array = PlanesArray;
 
 Planes view_of_three(const Array& array) {
     if (array.shape(0) != 3) refuse("RGB and HSV images must have 3 channels, not {}", array.shape(0));

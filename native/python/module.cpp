@@ -10,6 +10,7 @@
 #include "image/output.h"
 #include "image/warp.h"
 #include "python/colour.h"
+#include "python/edits.h"
 #include "python/gil.h"
 #include "python/recipe.h"
 #include "workspace.h"
@@ -334,6 +335,7 @@ NB_MODULE(_native, module) {
         .def("array", &Pipeline::array, "image"_a, "key"_a);
     module.def("warp", &warp_into, "image"_a, "matrix"_a, "bicubic"_a, "fill"_a, "out"_a.noconvert());
     bind_colour(module);
+    bind_edits(module);
     module.def("take_costs", [] {
         const Costs costs = Workspace::of_this_thread().take_costs();
         return nb::make_tuple(costs.read_seconds, costs.decode_seconds, costs.index_hits, costs.index_misses);

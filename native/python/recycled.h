@@ -22,12 +22,16 @@ public:
 
     const Planes& planes() const { return planes_; }
 
-    nanobind::object array() const {
-        const size_t shape[] = {size_t(planes_.channels), size_t(planes_.height), size_t(planes_.width)};
-        return nanobind::cast(nanobind::ndarray<nanobind::numpy, uint8_t>(planes_.origin, 3, shape, owner_));
-    }
+    nanobind::object array() const { return shaped(planes_.channels, planes_.height, planes_.width); }
+    // This suits a caller that has written interleaved pixels from the origin on.
+    nanobind::object interleaved_array() const { return shaped(planes_.height, planes_.width, planes_.channels); }
 
 private:
+    nanobind::object shaped(size_t outer, size_t middle, size_t inner) const {
+        return nanobind::cast(
+            nanobind::ndarray<nanobind::numpy, uint8_t>(planes_.origin, {outer, middle, inner}, owner_));
+    }
+
 #ifdef __SANITIZE_ADDRESS__
     // Recycling would hide a use after free.
     static constexpr size_t kMostBytes = 0;

@@ -94,7 +94,8 @@ class Pipeline:
 #   ("flip", vertical) swaps top and bottom if `vertical` is true, and otherwise left and right.
 #   ("resize", width, height, resample, height_first) takes the number of any of Pillow's six filters. The order of the
 #   two passes changes the rounding, and Pillow's releases choose it differently. Nearest has no passes.
-# A function that takes edits returns None if a side would be empty or longer than 2**24, or if memory runs out.
+# A function that takes edits returns None if a side would be empty, a side or number is beyond 2**24, or memory
+# runs out.
 _Edit: TypeAlias = (
     tuple[Literal["crop"], int, int, int, int]
     | tuple[Literal["flip"], bool]
