@@ -174,6 +174,7 @@ def cases(folder, tmp_path_factory):
     return {
         "feedline.Arrays": {"_args_": [[[1.0, 2.0], [3.0, 4.0]], [0, 1]]},
         "feedline.Cached": {"source": node("feedline.ImageFolder", **images, classes=names), "max_bytes": 10**6},
+        "feedline.DataLoader": {"dataset": node("feedline.Fake", **fake), "batch_sampler": [[4, 0], [2]]},
         "feedline.Fake": fake,
         "feedline.FashionMNIST": {"root": str(write_mnist(root, "FashionMNIST")), "transform": compose("v2.")},
         "feedline.ImageFolder": images | {"classes": {name: 2 * n for n, name in enumerate(names)}},
@@ -204,6 +205,8 @@ def behaviour(built):
     if isinstance(built, feedline.Loader):
         with built:
             return method_of(built), list(map(rows, built))
+    if isinstance(built, feedline.DataLoader):
+        return list(map(rows, built))
     if isinstance(built, list | dict):
         return [behaviour(each) for each in (built.values() if isinstance(built, dict) else built)]
     if hasattr(built, "train_dataloader"):

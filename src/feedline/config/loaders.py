@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from feedline.config.document import Location, Verbatim, suggest
 from feedline.config.targets import BuildOptions, build, prepare, target_of
+from feedline.dropin import DataLoader as DropInLoader
 from feedline.errors import ConfigError, whole_number
 from feedline.loading.loader import Loader
 
@@ -100,7 +101,7 @@ def _build_other(target: Any, config: dict[Any, Any], location: Location, option
         raise location.at("_target_").error(f"{name} cannot follow engine=; use feedline.Loader, or leave engine out.")
     call = prepare(target, config, location, options)
     built = call.run()
-    if call.is_partial or isinstance(built, Loader) or hasattr(built, "train_dataloader"):
+    if call.is_partial or isinstance(built, Loader | DropInLoader) or hasattr(built, "train_dataloader"):
         return built
     raise location.at("_target_").error(
         f"{name} builds a {type(built).__name__}, not a feedline.Loader or a data module; put a dataset's config under "

@@ -1,31 +1,47 @@
-"""Runs torch's fetcher, which reads and collates one batch, with lazy images turned on."""
+"""Runs torch's fetcher, which reads and collates one batch, with lazy images and with memory that is used again."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
+
+from torch.utils.data import default_collate
 
 from feedline.dropin.counts import record
 from feedline.image.lazy import LazyImages
-from feedline.runtime.buffers import Buffers
+from feedline.runtime.buffers import Buffers, SampleBuffers
+from feedline.runtime.collation import pooled_collate
+from feedline.runtime.parcels import BatchPacker
+from feedline.runtime.shared_buffers import SharedBuffers
 
 
 class FetchContext:
-    """What one process keeps for the fetchers of one iterator. A persistent worker has a new fetcher every epoch."""
+    """What one process keeps for the fetchers of one iterator. A persistent worker has a new fetcher every epoch.
 
-    def __init__(self, dataset: object, counts_number: int, in_worker: bool) -> None:
-        self._images = LazyImages(dataset, Buffers().empty)
+    `shared` is given in a worker, and is None in the process that iterates.
+    """
+
+    def __init__(
+        self, dataset: object, collate_fn: Callable[[Any], Any], counts_number: int, shared: SharedBuffers | None
+    ) -> None:
+        self._images = LazyImages(dataset, SampleBuffers().empty)
         self._counts_number = counts_number
-        self._in_worker = in_worker
+        self._packer = None if shared is None else BatchPacker(shared)
+        self.collate_fn = pooled_collate(Buffers()) if shared is None and collate_fn is default_collate else collate_fn
 
     def fetch(self, fetcher: Any, indices: Any) -> Any:
-        with self._images.reading():
-            batch = fetcher.fetch(indices)
+        try:
+            with self._images.reading():
+                batch = fetcher.fetch(indices)
+        except StopIteration:  # An iterable dataset has no sampler to say that the epoch is over.
+            self.end_epoch()
+            raise
         counts = self._images.take_counts()
-        if not counts:
+        if self._packer is None:
+            if counts:
+                record(self._counts_number, counts)
             return batch
-        if self._in_worker:
-            return _CountedBatch(batch, self._counts_number, counts)
-        record(self._counts_number, counts)
-        return batch
+        parcel = self._packer.pack(batch)
+        return _CountedBatch(parcel, self._counts_number, counts) if counts else parcel
 
     def end_epoch(self) -> None:
         self._images.end_epoch()

@@ -10,7 +10,6 @@ worker imports this module when it unpickles the wrapper. Loaders without the ma
 """
 
 import numbers
-import os
 import queue
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -19,15 +18,16 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 from feedline.dropin.counts import ImageCounts
 from feedline.dropin.fetching import FastFetcher, FetchContext
+from feedline.runtime.shared_buffers import SharedBuffers
 
 _stock_create_fetcher: Callable[..., Any] = _DatasetKind.create_fetcher
 _stock_next_index: Callable[..., Any] = _BaseDataLoaderIter._next_index
 _worker_context: FetchContext | None = None
 
 
-def mark_new_loaders(loader_class: type) -> None:
+def mark_new_loaders(loader_class: Any) -> None:
     """Mark the instances that this class and its subclasses make from now on."""
-    _intercept(loader_class, "timeout", _marked_timeout)
+    loader_class.timeout = property(_get_timeout, _set_timeout)
 
 
 def counts_of(loader: Any) -> ImageCounts | None:
@@ -36,7 +36,10 @@ def counts_of(loader: Any) -> ImageCounts | None:
 
 
 class _MarkedTimeout:
+    """A number of seconds that also holds what Feedline keeps for a loader."""
+
     counts: ImageCounts
+    last_buffers: SharedBuffers | None  # Holding them keeps their pages warm for the next epoch's workers.
 
 
 class _MarkedInt(_MarkedTimeout, int):
@@ -56,41 +59,56 @@ def _mark(seconds: Any, counts: ImageCounts | None = None) -> _MarkedTimeout:
     return marked
 
 
-def _marked_timeout(loader: Any, seconds: Any) -> _MarkedTimeout:
+def _get_timeout(loader: Any) -> Any:
+    return _stored(loader, "timeout")
+
+
+def _set_timeout(loader: Any, seconds: Any) -> None:
     """Keep the counts that the loader has, or else share those of the loader that it is being rebuilt from."""
     earlier = vars(loader).get("timeout", seconds)
-    return _mark(seconds, earlier.counts if isinstance(earlier, _MarkedTimeout) else None)
+    # Lightning rebuilds a loader from `vars(loader)`, so the value is stored under its own name.
+    vars(loader)["timeout"] = _mark(seconds, earlier.counts if isinstance(earlier, _MarkedTimeout) else None)
 
 
 class _MarkedCollate:
     """Carries the mark from an iterator to `create_fetcher`. Each worker has a copy of its own."""
 
-    def __init__(self, collate_fn: Callable[[Any], Any], counts_number: int) -> None:
+    def __init__(self, collate_fn: Callable[[Any], Any], counts_number: int, shared: SharedBuffers | None) -> None:
         self.collate_fn = collate_fn
         self.counts_number = counts_number
-        self.home_process = os.getpid()
+        self.shared = shared
         self.context: FetchContext | None = None
+        self.exhausted_sampler: object = None
 
     def __call__(self, samples: Any) -> Any:
         return self.collate_fn(samples)
 
 
-def _marked_collate(iterator: Any, collate_fn: Any) -> Any:
-    timeout = getattr(iterator, "_timeout", None)
-    return _MarkedCollate(collate_fn, timeout.counts.number) if isinstance(timeout, _MarkedTimeout) else collate_fn
+def _get_collate_fn(iterator: Any) -> Any:
+    """Wrap the function when it is first read, because by then the iterator has all its settings."""
+    collate_fn, mark = _stored(iterator, "_collate_fn"), getattr(iterator, "_timeout", None)
+    if isinstance(mark, _MarkedTimeout) and not isinstance(collate_fn, _MarkedCollate):
+        shared = SharedBuffers(iterator._num_workers * iterator._prefetch_factor) if iterator._num_workers else None
+        mark.last_buffers = shared
+        collate_fn = iterator._collate_fn = _MarkedCollate(collate_fn, mark.counts.number, shared)
+    return collate_fn
+
+
+def _set_collate_fn(iterator: Any, collate_fn: Any) -> None:
+    vars(iterator)["_collate_fn"] = collate_fn
 
 
 def _create_fetcher(kind: int, dataset: Any, auto_collation: bool, collate_fn: Any, drop_last: bool) -> Any:
     global _worker_context
     if not isinstance(collate_fn, _MarkedCollate):
         return _stock_create_fetcher(kind, dataset, auto_collation, collate_fn, drop_last)
-    if collate_fn.context is None:
-        in_worker = os.getpid() != collate_fn.home_process
-        collate_fn.context = FetchContext(dataset, collate_fn.counts_number, in_worker)
-        if in_worker:
-            _worker_context = collate_fn.context
-    fetcher = _stock_create_fetcher(kind, dataset, auto_collation, collate_fn.collate_fn, drop_last)
-    return FastFetcher(fetcher, collate_fn.context)
+    marked = collate_fn
+    if marked.context is None:
+        marked.context = FetchContext(dataset, marked.collate_fn, marked.counts_number, marked.shared)
+        if marked.shared is not None:
+            _worker_context = marked.context
+    fetcher = _stock_create_fetcher(kind, dataset, auto_collation, marked.context.collate_fn, drop_last)
+    return FastFetcher(fetcher, marked.context)
 
 
 def _next_index(iterator: Any) -> Any:
@@ -104,6 +122,9 @@ def _next_index(iterator: Any) -> Any:
 
 def _announce_end_of_epoch(iterator: Any, marked: _MarkedCollate) -> None:
     """Have seek points published. A worker that is not persistent needs no telling, as it publishes when it exits."""
+    if marked.exhausted_sampler is iterator._sampler_iter:
+        return  # torch asks again for each batch that is still under way.
+    marked.exhausted_sampler = iterator._sampler_iter
     if marked.context is not None:
         marked.context.end_epoch()
     elif iterator._persistent_workers:
@@ -124,20 +145,12 @@ def _end_epoch_in_worker() -> NoReturn:
     raise queue.Empty  # The worker's loop takes this to mean that nothing came, and goes on waiting.
 
 
-def _intercept(owner: type, name: str, convert: Callable[[Any, Any], Any]) -> None:
-    """Convert what is assigned to an attribute. The result stays in `vars(instance)`, where Lightning looks for it."""
-
-    def read(instance: Any) -> Any:
-        if name not in vars(instance):
-            raise AttributeError(f"{type(instance).__name__!r} object has no attribute {name!r}")
-        return vars(instance)[name]
-
-    def write(instance: Any, value: Any) -> None:
-        vars(instance)[name] = convert(instance, value)
-
-    setattr(owner, name, property(read, write))
+def _stored(instance: Any, name: str) -> Any:
+    if name not in vars(instance):
+        raise AttributeError(f"{type(instance).__name__!r} object has no attribute {name!r}")
+    return vars(instance)[name]
 
 
-_intercept(_BaseDataLoaderIter, "_collate_fn", _marked_collate)
+_BaseDataLoaderIter._collate_fn = property(_get_collate_fn, _set_collate_fn)  # type: ignore[assignment]
 _BaseDataLoaderIter._next_index = _next_index  # type: ignore[method-assign, assignment]
 _DatasetKind.create_fetcher = staticmethod(_create_fetcher)  # type: ignore[method-assign]
