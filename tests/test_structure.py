@@ -10,6 +10,7 @@ PACKAGE = Path(__file__).parents[1] / "src" / "feedline"
 # Each of these files holds all that leans on one other library's internals, so it may use that library's private names.
 USES_LIBRARY_INTERNALS = {
     "dropin/patching.py",
+    "image/lazy/pillow_internals.py",
     "image/translate/from_torchvision.py",
     "util/torch_internals.py",
     "stream/redis_internals.py",

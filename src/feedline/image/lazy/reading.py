@@ -1,43 +1,74 @@
-"""Turns lazy images on for the reading of one batch."""
+"""Keeps track of the batch that a thread is reading, and of the lazy images that were made for it."""
 
 import contextlib
-import os
-from collections import Counter
+import threading
+import weakref
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import torch
+from PIL import Image
 
-from feedline.image.extension import native_missing
+from feedline.image.lazy.pillow_internals import make_ordinary, new_like
+from feedline.image.lazy.pixels import Demand, LazyPixels
 
-Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
+if TYPE_CHECKING:
+    from feedline._native import Catalogue
 
-FAST = "fast"
-
-
-def why_off() -> str | None:
-    """Return the reason why images are not lazy, or None if they are."""
-    if os.environ.get("FEEDLINE_LAZY_IMAGES") == "0":
-        return "FEEDLINE_LAZY_IMAGES=0 turns it off"
-    if reason := native_missing():
-        return f"the native extension is not in use: {reason}"
-    return None
+_FIRST_SWEEP_AT = 4096
 
 
-class LazyImages:
-    """Makes the images of one dataset lazy, in one process. `allocate` gives a sample's tensor its memory."""
+class Reading:
+    """What the operations need during one batch."""
 
-    def __init__(self, dataset: object, allocate: Allocate | None = None) -> None:
-        self._counts: Counter[str] = Counter()
+    __slots__ = ("_images", "_sweep_at", "allocate", "catalogue", "count", "demand")
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        """Surround the reading and collating of one batch on this thread."""
+    def __init__(
+        self,
+        allocate: Callable[[tuple[int, ...], torch.dtype], torch.Tensor] | None,
+        count: Callable[[str | None], None],
+        catalogue: Callable[[], "Catalogue | None"],
+        demand: Demand,
+    ) -> None:
+        """`count` is given the reason why Pillow did some work, or None for a JPEG that went the fast way."""
+        self.allocate, self.count, self.catalogue, self.demand = allocate, count, catalogue, demand
+        self._images: list[weakref.ref[Image.Image]] = []
+        self._sweep_at = _FIRST_SWEEP_AT
+
+    def track(self, image: Image.Image) -> Image.Image:
+        if len(self._images) >= self._sweep_at:
+            self._images = [reference for reference in self._images if reference() is not None]
+            self._sweep_at = _FIRST_SWEEP_AT + 2 * len(self._images)
+        self._images.append(weakref.ref(image))
+        return image
+
+    def new_image(self, pixels: LazyPixels, like: Image.Image | None = None) -> Image.Image:
+        """Return a lazy image with the `info` of `like`, or with none."""
+        return self.track(new_like(_WITHOUT_INFO if like is None else like, pixels))
+
+    def finish(self) -> None:
+        """Make ordinary images of the lazy ones that are still alive."""
+        for reference in self._images:
+            if (image := reference()) is not None:
+                make_ordinary(image)
+
+
+class _ThreadState(threading.local):
+    reading: Reading | None = None
+    # Until a batch first uses Pillow, there is no `reading` but only this function, which begins one.
+    begin: Callable[[], Reading | None] | None = None
+
+
+_WITHOUT_INFO = Image.Image()
+current = _ThreadState()
+
+
+@contextlib.contextmanager
+def replaced(reading: Reading | None) -> Iterator[None]:
+    """Let this thread use another reading for a while. With None, every call goes to the libraries' own code."""
+    before = current.reading, current.begin
+    current.reading, current.begin = reading, None
+    try:
         yield
-
-    def end_epoch(self) -> None:
-        """Publish the seek points that were recorded."""
-
-    def take_counts(self) -> Counter[str]:
-        """Return and reset the number of `FAST` images, and of those that fell back for each reason."""
-        counts, self._counts = self._counts, Counter()
-        return counts
+    finally:
+        current.reading, current.begin = before

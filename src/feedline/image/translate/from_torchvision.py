@@ -1,8 +1,8 @@
 """Translates torchvision's transforms, v1 and v2.
 
 This is the only file that leans on torchvision's internals: the class of its presets, the names of the methods that a
-transform calls, torch's hook dicts, and what v2 keeps in private attributes (`_fill`, `_log_ratio`, `_policies` and the
-augmentation spaces). tests/image/test_library_internals.py fails when they change.
+transform calls, its module for PIL images, torch's hook dicts, and what v2 keeps in private attributes (`_fill`,
+`_log_ratio`, `_policies` and the augmentation spaces). tests/image/test_library_internals.py fails when they change.
 """
 
 import functools
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torchvision import transforms as v1
-from torchvision.transforms import v2
+from torchvision.transforms import _functional_pil, v2
 from torchvision.transforms._presets import ImageClassification
 
 from feedline.image import recipe
@@ -26,6 +26,8 @@ from feedline.image.translate import settings
 from feedline.image.translate.settings import Unsupported
 from feedline.sampling.keys import Draws
 
+# Both v1 and v2 call this module's functions for PIL images.
+pillow_kernels = _functional_pil
 # Each result of these depends on one pixel value and its channel alone.
 POINTWISE = (
     *(v1.ToTensor, v1.PILToTensor, v1.ConvertImageDtype, v1.Normalize),
@@ -70,6 +72,11 @@ def is_altered(transform: Any) -> bool:
     return any(name in attributes for name in _METHODS) and (
         type(transform).__module__.startswith(("torchvision.", "torch."))
     )
+
+
+def has_global_hooks() -> bool:
+    """Tell whether there is a hook that torch calls for every module."""
+    return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
 
 
 def is_preset(transform: Any) -> bool:

@@ -1,0 +1,64 @@
+"""Holds all that lazy images know of the inside of Pillow's images. `trials` checks it against the installed Pillow."""
+
+from typing import Any
+
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+from feedline.image.lazy.pixels import LazyPixels
+
+# Before Pillow 11, `im` was a plain attribute. Since then it is a property that reads `_im`.
+IM_PROPERTY: Any = vars(Image.Image).get("im")
+STORAGE = "im" if IM_PROPERTY is None else "_im"
+
+
+def new_like(image: Image.Image, pixels: Any) -> Image.Image:
+    """Return a new image of `pixels`, with the `info` that Pillow would hand on from `image`."""
+    return image._new(pixels)
+
+
+def make_ordinary(image: Image.Image) -> None:
+    """Give a lazy image pixels of Pillow's own."""
+    attributes = image.__dict__
+    if isinstance(pixels := attributes.get(STORAGE), LazyPixels):
+        storage = pixels.to_pillow().im
+        if attributes[STORAGE] is pixels:  # Another thread may have been quicker, and have drawn on its copy.
+            attributes[STORAGE] = storage
+
+
+def im_property() -> property:
+    """Return an `Image.im` that never shows `LazyPixels`, so that neither Pillow nor a C extension can meet them."""
+
+    def get(image: Image.Image) -> Any:
+        attributes = image.__dict__
+        storage = attributes.get(STORAGE)
+        if type(storage) is core_type:
+            return storage
+        make_ordinary(image)
+        if IM_PROPERTY is not None:
+            return IM_PROPERTY.fget(image)
+        if STORAGE not in attributes:
+            raise AttributeError(f"{type(image).__name__!r} object has no attribute 'im'")
+        return attributes[STORAGE]
+
+    def put(image: Image.Image, storage: Any) -> None:
+        image.__dict__[STORAGE] = storage
+
+    core_type = type(Image.new("L", (1, 1)).im)
+    return property(get, put)
+
+
+def is_plain_decode(image: JpegImageFile) -> bool:
+    """Tell whether `load` would decode the whole file as it is, which `draft` or the user's code may have changed."""
+    whole = ("jpeg", (0, 0, *image.size), 0, (image.mode, ""))
+    attributes = image.__dict__
+    return image.tile == [whole] and not image.decoderconfig and attributes[STORAGE] is None
+
+
+def finish_loading(image: Any, pixels: LazyPixels) -> None:
+    """Leave an opened JPEG as `load` would, but with lazy pixels."""
+    image.__dict__[STORAGE] = pixels
+    image.map, image.tile, image.readonly = None, [], 0
+    if image._exclusive_fp:
+        image.fp.close()
+    image.fp = None
