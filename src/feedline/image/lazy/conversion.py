@@ -211,4 +211,6 @@ def _describe(probe: Any, channels: int, steps: int) -> _Conversion | None:
 def _bits(tensor: torch.Tensor) -> NDArray[Any]:
     """Return a tensor's memory as an array, also if NumPy lacks its dtype."""
     dtype = tensor.dtype
-    return (tensor if dtype is torch.float32 or dtype is torch.uint8 else tensor.view(_INTEGERS[dtype.itemsize])).numpy()
+    return (
+        tensor if dtype is torch.float32 or dtype is torch.uint8 else tensor.view(_INTEGERS[dtype.itemsize])
+    ).numpy()

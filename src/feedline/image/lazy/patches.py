@@ -99,7 +99,10 @@ def _torchvision() -> Iterator[Patch | None]:
 
     for owner, name in ((Compose, "__call__"), (v2.Compose, "forward")):
         yield _attribute(owner, name, conversion.compose, partial(trials.compose_passes, conversion.compose, owner))
-    for module, names in ((functional, ("to_tensor", "pil_to_tensor")), (pillow_kernels, ("adjust_hue", "to_grayscale"))):
+    for module, names in (
+        (functional, ("to_tensor", "pil_to_tensor")),
+        (pillow_kernels, ("adjust_hue", "to_grayscale")),
+    ):
         for name in names:
             yield _code(getattr(module, name), getattr(conversion, name))
 

@@ -133,7 +133,9 @@ def compose_passes(compose: Operation, kind: type, stock: Operation) -> bool:
     from torchvision import transforms
 
     container = kind([transforms.ToTensor(), transforms.Normalize([0.4], [0.3])])
-    return all(_are_equal(compose(_reading(), container, _lazy(each))[0], stock(container, each)) for each in _samples())
+    return all(
+        _are_equal(compose(_reading(), container, _lazy(each))[0], stock(container, each)) for each in _samples()
+    )
 
 
 def _agree(
