@@ -14,7 +14,10 @@ constexpr float kNotZero = 1e-10f;
 // Where the exact hue is a whole number, Pillow's rounding errors may leave it just below, and it then truncates to
 // one less. The fractions that it rounds are the same for every colour of that hue, so the hue alone decides.
 FEEDLINE_INLINE bool falls_short(uint8_t hue) {
-    const auto within = [hue](uint8_t first, uint8_t last) { return uint8_t(hue - first) <= uint8_t(last - first); };
+    // Bitwise operators keep the caller's loop free of branches.
+    const auto within = [hue](uint8_t first, uint8_t last) -> uint8_t {
+        return uint8_t(hue - first) <= uint8_t(last - first);
+    };
     const uint8_t phase = hue & 3;
     return within(1, 31) | (within(88, 104) & (phase == 0)) | (within(129, 209) & (phase == 1)) |
            (within(131, 147) & (phase == 3)) | (hue == 176) | (hue == 184);
