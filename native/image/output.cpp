@@ -89,7 +89,7 @@ FEEDLINE_INLINE void interleave(const uint8_t* __restrict red, const uint8_t* __
 FEEDLINE_INLINE void interleave_rgbx(const uint8_t* __restrict red, const uint8_t* __restrict green,
                                      const uint8_t* __restrict blue, size_t count, uint8_t* __restrict target) {
     for (size_t x = 0; x < count; ++x)
-        target[4 * x] = red[x], target[4 * x + 1] = green[x], target[4 * x + 2] = blue[x], target[4 * x + 3] = 255;
+        store<uint32_t>(target + 4 * x, red[x] | green[x] << 8 | blue[x] << 16 | 0xFFu << 24);
 }
 
 template <class T>

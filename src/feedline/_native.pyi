@@ -120,6 +120,11 @@ class Jpeg:
         """Decodes only what the edits need, and returns planes. No edits give the whole image, and a crop gives a box.
 
         Even a sound file is declined with None if a block that is needed overflows the inverse DCT.
+
+        For one or two random crops, call this for each. For more, or once the crops add up to about 1.4 times the
+        image, it is cheaper to decode the whole image first and to call `edit_pixels` for each: DINO's ten views then
+        take 0.6 of the time. Changing over after the second view loses half of that gain, so it pays to expect as many
+        views as the previous image had.
         """
 
 def edit_pixels(planes: NDArray[np.uint8], edits: Sequence[_Edit], /) -> NDArray[np.uint8] | None:
