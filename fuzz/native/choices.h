@@ -3,6 +3,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <random>
 #include <vector>
 
 #include "cpu.h"
@@ -20,6 +21,17 @@ inline void expect(bool condition, const char* rule) {
     if (condition) return;
     std::fprintf(stderr, "broken rule: %s\n", rule);
     std::abort();
+}
+
+// The result is contiguous planes, in memory that ends with the last pixel.
+inline Pixels pixels_of(const std::optional<Planes>& image) {
+    if (!image) return {};
+    Pixels pixels(size_t(image->channels) * image->height * image->width);
+    uint8_t* next = pixels.data();
+    for (int channel = 0; channel < image->channels; ++channel) {
+        for (int y = 0; y < image->height; ++y) next = std::copy_n(image->row(channel, y), image->width, next);
+    }
+    return pixels;
 }
 
 struct Choices {
@@ -45,17 +57,33 @@ struct Choices {
         }
     }
 
+    // Returns up to four explicit edits for an image of `size`. A crop may lie partly or wholly outside the image.
+    Geometry edits(Size size) const {
+        std::mt19937 chance(key);
+        const auto below = [&](int count) { return int(chance() % count); };
+        Geometry steps;
+        for (int index = 0; index <= recipe >> 6; ++index) {
+            const Size next{1 + below(1 + width), 1 + below(1 + height)};
+            const int kind = below(5);
+            if (kind == 0) {
+                steps.push_back(Mirror{below(2) == 0});
+            } else if (kind == 1) {
+                const int left = below(size.width + 16) - 8, top = below(size.height + 16) - 8;
+                steps.push_back(Crop{{{left, next.width}, {top, next.height}}});
+                size = next;
+            } else {
+                size = {kind == 2 ? size.width : next.width, next.height};
+                steps.push_back(Resize{size, Filter(below(int(Filter::kLanczos) + 1)), below(2) == 0});
+            }
+        }
+        return steps;
+    }
+
     Pixels render(Workspace& workspace, Bytes file, seek::Catalogue* catalogue, Bytes entry = {}) const {
         DecodeOptions options{catalogue, kMostPixels};
         options.seek_entry = entry;
         options.exif = flags & 128;
-        const std::optional<Planes> image = workspace.from_jpeg(file, geometry(), key, options);
-        Pixels pixels;
-        for (int channel = 0; image && channel < image->channels; ++channel) {
-            for (int y = 0; y < image->height; ++y)
-                pixels.insert(pixels.end(), image->row(channel, y), image->row(channel, y) + image->width);
-        }
-        return pixels;
+        return pixels_of(workspace.from_jpeg(file, geometry(), key, options));
     }
 };
 static_assert(sizeof(Choices) == Choices::kBytes);
