@@ -248,7 +248,7 @@ class Shape:
     title: str
     target: float
     dataset: Callable[[Path], Any]
-    batch_size: int = 64
+    batch_size: int = 48
     batches: int = 12
     collate_fn: Callable[[list[Any]], Any] | None = None
     write: Callable[[Path, Path, int], None] = write_images
@@ -266,11 +266,11 @@ SHAPES = {
     "preset": Shape("Preset object", 4, lambda root: image_folder(root, Preset())),
     "collate": Shape("Own collate_fn", 3.5, image_folder, collate_fn=collate_as_dict),
     "hugging-face": Shape("Hugging Face dataset", 3, hugging_face, write=write_arrow, library="datasets"),
-    "two-views": Shape("Two views", 2.5, lambda root: image_folder(root, Views(0)), 16),
-    "ten-views": Shape("Ten views (DINO)", 2.5, lambda root: image_folder(root, Views(8)), 8),
+    "two-views": Shape("Two views", 2.5, lambda root: image_folder(root, Views(0)), 12),
+    "ten-views": Shape("Ten views (DINO)", 2.5, lambda root: image_folder(root, Views(8)), 6),
     "lambda": Shape("Lambda first (DiT)", 2.5, lambda root: image_folder(root, diffusion_transform()), 32),
     "detection": Shape("Detection", 2, Detection, 8, collate_fn=collate_as_tuples),
-    "segmentation": Shape("Segmentation", 2, Segmentation, 16, write=write_images_and_masks),
+    "segmentation": Shape("Segmentation", 2, Segmentation, 12, write=write_images_and_masks),
     "accelerate": Shape("Rebuilt by accelerate", 2, Photos, library="accelerate"),
     "fabric": Shape("Rebuilt by Lightning Fabric", 2, Photos, library="lightning"),
     "install": Shape("Built by timm, after install()", 2, Photos, 32, library="timm"),

@@ -200,7 +200,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("photos", type=Path, nargs="?", help="class folders of JPEGs")
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
     parser.add_argument("--loaders", nargs="+", choices=OURS, default=OURS, help="which to race against torch's")
-    parser.add_argument("--seconds", type=float, default=0.8, help="the least time for the later epochs of each run")
+    parser.add_argument("--seconds", type=float, default=0.6, help="the least time for the later epochs of each run")
     parser.add_argument("--length", type=int, default=1, help="make every epoch this many times as long")
     parser.add_argument("--workers", type=int, nargs="+", help="the numbers of workers that torch's loader tries")
     parser.add_argument("--no-persistent", dest="persistent", action="store_false", help="new workers in each epoch")
