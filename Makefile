@@ -19,7 +19,7 @@ COMPILE_BYTECODE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 # A file stays on one worker, so that its fixtures are built once. torch's idle threads must not spin beside the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install test-packages seaweedfs demo test test-slow lint format fuzz races
+.PHONY: install test-packages seaweedfs old-pillows demo test test-slow lint format fuzz races
 
 # With --jobs, the extension compiles while torch unpacks.
 install: $(DEV_TOOLS) $(EXTENSION)
@@ -27,13 +27,20 @@ install: $(DEV_TOOLS) $(EXTENSION)
 test-packages seaweedfs:
 	.ci/$@
 
+# Lazy images are also compared with the oldest Pillow that is supported, and with the last that resizes width first.
+old-pillows: build/pillow-10.1 build/pillow-12
+
+build/pillow-%: | $(BUILD_TOOLS)
+	$(PIP) install --quiet --no-deps --only-binary :all: --upgrade --target $@.partial 'pillow==$*.*'
+	mv $@.partial $@
+
 demo: $(PACKAGE) $(EXTENSION)
 	$(BIN)/feedline demo
 
 test: install test-packages
 	$(PYTEST) -m 'not slow'
 
-test-slow: install test-packages seaweedfs
+test-slow: install test-packages seaweedfs old-pillows
 	$(PYTEST) -m slow
 
 # For example: make fuzz TARGETS=jpeg FUZZ_SECONDS=1200

@@ -1,7 +1,7 @@
 """Opens image files through Pillow: by their content, in well-known formats only, and within limits.
 
-Apart from lazy images, only this file leans on Pillow's internals: its registry of plugins (`Image.OPEN`) and an image's
-pixel storage (`Image.im`). tests/image/test_library_internals.py fails when they change.
+Apart from lazy images, only this file leans on Pillow's internals: its registry of plugins (`Image.OPEN`) and an
+image's pixel storage (`Image.im`). tests/image/test_library_internals.py fails when they change.
 """
 
 import contextlib

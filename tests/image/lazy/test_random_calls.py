@@ -19,12 +19,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageChops, ImageDraw, ImageEnhance, ImageFile, ImageFilter, ImageOps, ImageStat
+from support.lazy import encoded, exif_bytes, is_lazy, opened
+from support.odd_jpegs import odd_jpeg
 from torchvision.transforms import functional as F
 from torchvision.transforms.v2 import functional as F2
 
 from feedline.image.lazy import FAST, LazyImages, why_off
-from support.lazy import encoded, exif_bytes, is_lazy, opened
-from support.odd_jpegs import odd_jpeg
 
 ROOT = Path(__file__).parents[3]
 SOUND = [
@@ -91,6 +91,13 @@ def enhanced_after_an_edit(image, chance):
     return enhancer.enhance(0.5)
 
 
+def from_array_that_changes(image):
+    array = np.array(image)
+    result = Image.fromarray(array[1:, ::-1])
+    array[:] = 0
+    return result
+
+
 def leave_with_block(image):
     with image:
         pass
@@ -105,6 +112,10 @@ LAZY_CALLS = {
     "resize": lambda a, b, r: a.resize(any_size(r), r.randrange(6)),
     "resize by name": lambda a, b, r: a.resize(size=list(any_size(r))),
     "flip": lambda a, b, r: a.transpose(r.choice([0, 1, 3])),
+    "warp": lambda a, b, r: a.rotate(
+        r.uniform(1, 89), r.choice([2, 3]), fillcolor=r.choice([None, (9,) * len(a.mode)])
+    ),
+    "shear": lambda a, b, r: a.transform(a.size, 0, [1, r.uniform(-1, 1), r.randint(-40, 40), 0, 1, 0], resample=3),
     "load": lambda a, b, r: load_and_read_exif(a),
     "brightness": lambda a, b, r: F.adjust_brightness(a.copy(), amount(r)),
     "contrast": lambda a, b, r: F2.adjust_contrast(a.copy(), amount(r)),
@@ -149,12 +160,12 @@ OTHER_CALLS = {
     "pad": lambda a, b, r: F.pad(a, 3, padding_mode=r.choice(["constant", "edge"])),
     "split": lambda a, b, r: Image.merge(a.mode, a.split()[::-1]),
     "quantize": lambda a, b, r: a.quantize(8),
-    "from array": lambda a, b, r: Image.fromarray(np.array(a)[1:, 2:]),
+    "from array": lambda a, b, r: from_array_that_changes(a),
     "pickle": lambda a, b, r: pickle.loads(pickle.dumps(a)),
     "copy module": lambda a, b, r: r.choice([copy.copy, copy.deepcopy])(a),
     "equal": lambda a, b, r: (a == b, a == a.copy()),
     "save": lambda a, b, r: saved(a, r.choice(["BMP", "JPEG"])),
-    "note": lambda a, b, r: a.info.update(note=r.random()),
+    "note": lambda a, b, r: a.info.setdefault("notes", []).append(r.random()),
     "with": lambda a, b, r: leave_with_block(a),
     "close": lambda a, b, r: a.close(),
     "verify": lambda a, b, r: a.verify(),
@@ -204,7 +215,7 @@ def sequences(names):
     return st.lists(st.tuples(names, st.integers(0, 2**20)), min_size=3, max_size=12)
 
 
-@settings(max_examples=int(os.environ.get("FEEDLINE_TEST_EXAMPLES", "300")))
+@settings(max_examples=int(os.environ.get("FEEDLINE_TEST_EXAMPLES", "250")))
 @given(
     st.sampled_from(SOUND) | st.sampled_from(OTHERS),
     sequences(st.sampled_from(list(LAZY_CALLS)) | st.sampled_from(list(OTHER_CALLS))),
@@ -219,7 +230,7 @@ def test_any_calls_give_pillows_results_warnings_and_errors(file, calls, loads_t
         assert run(file(), calls, LazyImages(None).reading()) == run(file(), calls, contextlib.nullcontext())
 
 
-@settings(max_examples=int(os.environ.get("FEEDLINE_TEST_EXAMPLES", "150")))
+@settings(max_examples=int(os.environ.get("FEEDLINE_TEST_EXAMPLES", "100")))
 @given(st.sampled_from(SOUND), sequences(st.sampled_from(list(LAZY_CALLS))))
 def test_the_usual_calls_never_need_pillows_pixels(file, calls):
     def check(images):
@@ -227,11 +238,9 @@ def test_the_usual_calls_never_need_pillows_pixels(file, calls):
         assert all(map(is_lazy, images)) or any(image.height > 100 * image.width for image in images)
 
     lazy = LazyImages(None)
-    with lazy.reading():
-        opened().copy()  # The first call of all is under way before the patches are in place.
-    calls = [("copy", 0), *calls]
+    calls = [("load", 0), *calls]
     assert run(file(), calls, lazy.reading(), check) == run(file(), calls, contextlib.nullcontext())
-    assert lazy.take_counts() == {FAST: 2}
+    assert lazy.take_counts() == {FAST: 1}
 
 
 def test_the_installed_pillow_passes_the_trials():

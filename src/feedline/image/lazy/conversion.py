@@ -4,6 +4,7 @@ As in `operations`, a function returns None to leave its call to torchvision. Th
 transforms are run once on a ramp of all 256 levels, which gives a table, a type and a layout.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torchvision import transforms as v1
-from torchvision.transforms import v2
+from torchvision.transforms import functional, v2
 from torchvision.transforms.functional import pil_to_tensor as _pil_to_tensor
 from torchvision.transforms.functional import to_tensor as _to_tensor
 
@@ -23,13 +24,17 @@ from feedline.image.lazy.operations import any_pixels, from_planes, lazy_pixels
 from feedline.image.lazy.pixels import LazyPixels
 from feedline.image.lazy.reading import Reading, replaced
 from feedline.image.translate import from_timm, from_torchvision
-from feedline.image.translate.recognize import flatten
 from feedline.image.translate.settings import Unsupported
 
 _RAMP_HEIGHT, _RAMP_WIDTH = 8, 32
 _MOST_TABLES = 256
+_BYPASS_CACHE_FROM_BYTES = (
+    2**18
+)  # Such a tensor would only push code and pixels out of the cache before it is collated.
+_COMPOSE = (v1.Compose, v2.Compose)
 _NORMALIZE = (v1.Normalize, v2.Normalize)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_METHODS = ("__call__", "forward", "transform")
 _LIBRARIES = ("torch.", "torchvision.", "timm.")
 _PLAIN_NUMBERS = {int, float, np.float32, np.float64}
 _PLAIN_SETTINGS = {type(None), bool, torch.dtype}
@@ -51,7 +56,8 @@ class _Conversion:
         tensor = reading.allocate(shape, self.dtype) if reading.allocate else torch.empty(shape, dtype=self.dtype)
         if self.is_channels_last:
             tensor = tensor.permute(2, 0, 1)
-        _native.look_up(pixels.planes(), self.table, _bits(tensor))
+        out = _bits(tensor)
+        _native.look_up(pixels.planes(), self.table, out, out.nbytes >= _BYPASS_CACHE_FROM_BYTES)
         return tensor if self.tensor_type is torch.Tensor else tensor.as_subclass(self.tensor_type)
 
 
@@ -63,17 +69,29 @@ def compose(reading: Reading, container: Any, value: Any, /) -> tuple[Any] | Non
     """Run a `Compose` on one input."""
     if type(container.transforms) not in (list, tuple) or from_torchvision.has_global_hooks():
         return None
-    steps = [step for transform in container.transforms for step in _steps_of(transform)]
+    steps = _flatten(container.transforms)
     position = 0
     while position < len(steps):
         step = steps[position]
-        if isinstance(value, Image.Image) and _may_be_pointwise(type(step)):
+        if _may_be_pointwise(type(step)) and isinstance(value, Image.Image):
             tensor, count = _convert_by_steps(reading, value, steps[position:])
             if count:
                 value, position = tensor, position + count
                 continue
         value, position = step(value), position + 1
     return (value,) if steps else None
+
+
+def preset(reading: Reading, transform: Any, /, img: Any) -> torch.Tensor | None:
+    """Do what a pretrained classifier's `weights.transforms()` does."""
+    if not isinstance(img, Image.Image):
+        return None
+    img = functional.resize(img, transform.resize_size, transform.interpolation, antialias=transform.antialias)
+    img = functional.center_crop(img, transform.crop_size)
+    mean, std = _numbers(transform.mean), _numbers(transform.std)
+    steps = [_pil_to_tensor, _to_float, lambda tensor: functional.normalize(tensor, transform.mean, transform.std)]
+    value, count = _convert(reading, img, steps, (mean, std)) if mean and std else (None, 0)
+    return functools.reduce(lambda value, step: step(value), steps[count:], value if count else img)
 
 
 def to_tensor(reading: Reading, /, pic: Any) -> torch.Tensor | None:
@@ -101,12 +119,23 @@ def to_grayscale(reading: Reading, /, img: Any, num_output_channels: Any) -> Ima
     return reading.new_image(from_planes("RGB", _native.to_grey(pixels.planes())))
 
 
-def _steps_of(transform: Any) -> Sequence[Any]:
-    if type(transform) not in (v1.Compose, v2.Compose) or not transform.transforms:
-        return (transform,)
-    return flatten(transform)
+def _to_float(tensor: torch.Tensor) -> Any:
+    return functional.convert_image_dtype(tensor, torch.float)
 
 
+def _flatten(transforms: Sequence[Any]) -> list[Any]:
+    """Unpack each nested `Compose`, so that a conversion that spans two of them is still one look-up."""
+    steps = []
+    for step in transforms:
+        is_plain = type(step) in _COMPOSE and type(step.transforms) is list and not from_torchvision.is_altered(step)
+        if is_plain and step.transforms:
+            steps += _flatten(step.transforms)
+        else:
+            steps.append(step)
+    return steps
+
+
+@functools.lru_cache(maxsize=1024)
 def _may_be_pointwise(kind: type) -> bool:
     return kind in from_torchvision.POINTWISE or (
         kind.__name__ in from_timm.POINTWISE and kind.__module__.startswith("timm.")
@@ -145,7 +174,7 @@ def _settings(step: Any) -> Hashable | None:
     kind, attributes = type(step), step.__dict__
     if from_torchvision.is_altered(step):
         return None
-    methods = kind.__call__, getattr(kind, "forward", None), getattr(kind, "transform", None)
+    methods = tuple(map(kind.__dict__.get, _METHODS))
     if kind in _NORMALIZE:
         mean, std = _numbers(attributes.get("mean")), _numbers(attributes.get("std"))
         return None if mean is None or std is None else (kind, methods, mean, std)
@@ -190,7 +219,7 @@ def _is_the_librarys_own(step: Callable[..., Any]) -> bool:
         from_timm.class_name(step)
     except Unsupported:
         return False
-    methods = (getattr(type(step), name, None) for name in ("__call__", "forward", "transform"))
+    methods = (getattr(type(step), name, None) for name in _METHODS)
     return all(
         method is None or getattr(method, "__globals__", {}).get("__name__", "").startswith(_LIBRARIES)
         for method in methods

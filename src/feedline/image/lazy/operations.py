@@ -15,7 +15,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from feedline import _native
 from feedline.image.lazy import pillow_internals
-from feedline.image.lazy.pillow_internals import STORAGE
+from feedline.image.lazy.pillow_internals import held_pixels
 from feedline.image.lazy.pixels import (
     Edit,
     EditedPixels,
@@ -33,6 +33,7 @@ PassOrder = Callable[[Size, Size], bool]  # It tells whether a resize from one s
 MODES = ("RGB", "L")
 # Below this area, moving pixels to and from Pillow costs more than the native code saves.
 SMALLEST_AREA = 64 * 64
+TINY = "the image has fewer than 64 x 64 pixels"
 _LARGEST_SIDE, _LARGEST_AREA = 2**16, 2**27
 _LONGEST_CHAIN = 32
 _TALLEST_ASPECT = 100  # Some releases of Pillow resize taller images in another way.
@@ -42,6 +43,7 @@ _FIXED_SIZE_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "BMP")  # Some other format
 _PATIENCE, _RETRY_EVERY = 8, 32
 _WHOLE_NUMBERS = (int, np.integer)
 _NUMBERS = (int, float, np.integer, np.floating)
+_NEAREST, _BILINEAR, _BICUBIC = Image.Resampling.NEAREST, Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
 _FLIPS: dict[int, list[Edit]] = {
     Image.Transpose.FLIP_LEFT_RIGHT: [("flip", False)],
     Image.Transpose.FLIP_TOP_BOTTOM: [("flip", True)],
@@ -63,10 +65,7 @@ def lazy_pixels(image: Any) -> LazyPixels | None:
             image.load()
     elif kind is not Image.Image:
         return None
-    pixels = image.__dict__.get(STORAGE)
-    if isinstance(pixels, LazyPixels) and pixels.mode == image.mode and pixels.size == image.size:
-        return pixels
-    return None
+    return held_pixels(image)
 
 
 def any_pixels(image: Any, modes: tuple[str, ...] = MODES, smallest_area: int = SMALLEST_AREA) -> LazyPixels | None:
@@ -82,7 +81,7 @@ def any_pixels(image: Any, modes: tuple[str, ...] = MODES, smallest_area: int = 
     if width * height < smallest_area or image.mode not in modes or not _is_manageable(width, height):
         return None
     image.load()
-    return InterleavedPixels(image) if (image.im.mode, image.im.size) == (image.mode, image.size) else None
+    return InterleavedPixels.copied_from(image) if (image.im.mode, image.im.size) == (image.mode, image.size) else None
 
 
 def from_planes(mode: str, planes: Planes) -> LazyPixels:
@@ -94,14 +93,14 @@ def load_lazily(reading: Reading, image: ImageFile.ImageFile) -> str | None:
     if type(image) is not JpegImageFile:
         return "the image's class is not Pillow's own"
     (width, height), mode, demand = image.size, image.mode, reading.demand
-    if not pillow_internals.is_plain_decode(image):
-        return "draft() or thumbnail() changed how the JPEG is decoded"
     if mode not in MODES:
         return f"the JPEG is in {mode}"
+    if not pillow_internals.is_plain_decode(image):
+        return "draft() or thumbnail() changed how the JPEG is decoded"
     if "progressive" in image.info:
         return "the JPEG is progressive"
-    if width * height < SMALLEST_AREA or not _is_manageable(width, height):
-        return "the JPEG is tiny or huge"
+    if not _is_manageable(width, height):
+        return "the JPEG is huge"
     if demand.unedited_in_a_row >= _PATIENCE and demand.unedited_in_a_row % _RETRY_EVERY:
         demand.unedited_in_a_row += 1  # Checking the scan would only be more work.
         return "the code needs all pixels of the JPEG in Pillow"
@@ -142,7 +141,7 @@ def resize(
 ) -> Image.Image | None:
     """`orders` holds the filters that may be used, each with the order of passes that the installed Pillow has."""
     if resample is None:
-        resample = Image.Resampling.BICUBIC
+        resample = _BICUBIC
     if type(size) not in (tuple, list) or len(size) != 2 or not isinstance(resample, int) or resample not in orders:
         return None
     if not (isinstance(size[0], _WHOLE_NUMBERS) and isinstance(size[1], _WHOLE_NUMBERS)):
@@ -152,7 +151,7 @@ def resize(
     if size == before or not _is_manageable(width, height) or before[1] > _TALLEST_ASPECT * before[0]:
         return None
     # Pillow picks nearest pixels faster than an ordinary image could be copied.
-    pixels = lazy_pixels(image) if resample == Image.Resampling.NEAREST else any_pixels(image)
+    pixels = lazy_pixels(image) if resample == _NEAREST else any_pixels(image)
     if pixels is None:
         return None
     edit = ("resize", width, height, int(resample), orders[resample](before, size))
@@ -165,9 +164,35 @@ def transpose(reading: Reading, image: Image.Image, /, method: Any) -> Image.Ima
     return _edited(reading, image, pixels, pixels.size, _FLIPS[method])
 
 
+def transform(
+    reading: Reading, image: Image.Image, /, size: Any, method: Any, data: Any, resample: Any, *, fillcolor: Any = None
+) -> Image.Image | None:
+    """Do the affine warps behind `rotate`, shears and shifts."""
+    if not (isinstance(method, int) and method == Image.Transform.AFFINE and type(size) is tuple):
+        return None
+    if not (isinstance(resample, int) and resample in (_BILINEAR, _BICUBIC) and type(data) in (tuple, list)):
+        return None
+    bands = len(image.mode)
+    fill = (0,) * bands if fillcolor is None else fillcolor if type(fillcolor) is tuple else (fillcolor,)
+    if len(fill) != bands or not all(type(each) is int for each in (*fill, *size)) or min(fill) < 0 or max(fill) > 255:
+        return None
+    if size != image.size or len(data) != 6 or not all(isinstance(each, int | float) for each in data):
+        return None
+    if (pixels := any_pixels(image)) is None:
+        return None
+    source = pixels.interleaved()
+    result = np.empty_like(source)
+    if not _native.warp(source, tuple(data), resample == _BICUBIC, fill * (3 // bands), result):
+        return None
+    return reading.new_image(InterleavedPixels(pixels.mode, result), image)
+
+
 def convert(reading: Reading, image: Image.Image, /, mode: Any) -> Image.Image | None:
-    """Convert between RGB and grey or HSV. If the mode stays, Pillow calls `copy`."""
-    if type(mode) is not str or (change := (image.mode, mode)) not in _CONVERSIONS or "transparency" in image.info:
+    if type(mode) is not str:
+        return None
+    if mode == image.mode:
+        return copy(reading, image)
+    if (change := (image.mode, mode)) not in _CONVERSIONS or "transparency" in image.info:
         return None
     pixels = any_pixels(image, ("RGB", "HSV")) if "HSV" in change else lazy_pixels(image)
     if pixels is None:
@@ -180,7 +205,16 @@ def convert(reading: Reading, image: Image.Image, /, mode: Any) -> Image.Image |
 def tobytes(reading: Reading, image: Image.Image, /) -> bytes | None:
     """NumPy, `pickle` and `==` all get an image's pixels through this."""
     pixels = lazy_pixels(image)
-    return None if pixels is None else _native.interleave(pixels.planes(), len(pixels.mode)).tobytes()
+    return None if pixels is None else pixels.interleaved().tobytes()
+
+
+def fromarray(reading: Reading, /, obj: Any) -> Image.Image | None:
+    """Take an RGB array. Pillow would copy it too, whereas it shares the memory of a grey one."""
+    if type(obj) is not np.ndarray or obj.dtype != np.uint8 or obj.shape[2:] != (3,):
+        return None
+    if obj.size < 3 * SMALLEST_AREA or not _is_manageable(*obj.shape[:2]):
+        return None
+    return reading.new_image(InterleavedPixels("RGB", obj.copy()))
 
 
 def histogram(reading: Reading, image: Image.Image, /, mask: Any = None) -> list[int] | None:

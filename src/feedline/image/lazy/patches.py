@@ -1,7 +1,7 @@
 """Holds all the patching of other libraries that lazy images need.
 
 Patches are in place only while some thread reads a batch, and on any other thread they call the library's own code.
-They come in groups, so that a batch without images pays only for `LOADS`, which notices the first use of Pillow.
+They come in groups, so that a batch without images pays only for `FILE_LOAD`, which notices the first one.
 """
 
 import dis
@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import CodeType, FrameType, FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 from PIL import Image, ImageEnhance, ImageFile
@@ -26,7 +26,7 @@ from feedline.image.lazy.trials import Operation
 # A patch is an object, the name of its attribute, the library's own value or None, and the replacement.
 Patch = tuple[Any, str, Any, Any]
 
-_POP_TOP, _CACHE = dis.opmap["POP_TOP"], dis.opmap.get("CACHE")
+_POP_TOP = bytes([dis.opmap["POP_TOP"]])
 _lock = threading.RLock()
 
 
@@ -68,20 +68,20 @@ def guards_pixels() -> bool:
     return getattr(Image.Image, "im", None) is _IM
 
 
-def _loads() -> Iterator[Patch | None]:
-    for owner in (Image.Image, ImageFile.ImageFile):
-        stock = vars(owner)["load"]
-        yield (owner, "load", stock, _load(stock, owner is ImageFile.ImageFile)) if _is_stock(stock, "PIL.") else None
+def _load_of(owner: type[Image.Image]) -> Iterator[Patch | None]:
+    stock = vars(owner)["load"]
+    yield (owner, "load", stock, _load(stock, owner is ImageFile.ImageFile)) if _is_stock(stock, "PIL.") else None
 
 
 def _pillow() -> Iterator[Patch | None]:
     yield Image.Image, "im", pillow_internals.IM_PROPERTY, _IM
-    for name in ("copy", "crop", "transpose", "convert", "tobytes", "histogram", "point", "filter"):
+    for name in ("copy", "crop", "transpose", "transform", "convert", "tobytes", "histogram", "point", "filter"):
         operation = getattr(operations, "blur" if name == "filter" else name)
         yield _attribute(Image.Image, name, operation, partial(trials.function_passes, operation))
     orders = trials.pass_orders()
     yield _attribute(Image.Image, "resize", partial(operations.resize, orders), lambda stock: bool(orders))
     yield _attribute(Image, "blend", operations.blend, lambda stock: trials.blend_passes())
+    yield _attribute(Image, "fromarray", operations.fromarray, trials.fromarray_passes)
     for kind, enhance in (
         (ImageEnhance.Brightness, _native.adjust_brightness),
         (ImageEnhance.Contrast, _native.adjust_contrast),
@@ -95,10 +95,12 @@ def _torchvision() -> Iterator[Patch | None]:
     from torchvision.transforms import Compose, functional, v2
 
     from feedline.image.lazy import conversion
-    from feedline.image.translate.from_torchvision import pillow_kernels
+    from feedline.image.translate.from_torchvision import Preset, pillow_kernels
 
     for owner, name in ((Compose, "__call__"), (v2.Compose, "forward")):
         yield _attribute(owner, name, conversion.compose, partial(trials.compose_passes, conversion.compose, owner))
+    passes = partial(trials.preset_passes, conversion.preset, Preset)
+    yield _attribute(Preset, "forward", conversion.preset, passes)
     for module, names in (
         (functional, ("to_tensor", "pil_to_tensor")),
         (pillow_kernels, ("adjust_hue", "to_grayscale")),
@@ -162,23 +164,24 @@ def _load(stock: Operation, opens_files: bool) -> Operation:
 
     @functools.wraps(stock)
     def load(self: Any) -> Any:
-        reading = current.reading or (current.begin() if current.begin else None)
+        reading, is_unread_file = current.reading, opens_files and bool(getattr(self, "tile", None))
+        if reading is None and current.notice is not None:
+            reading = current.notice(self, is_unread_file)
         if reading is None:
             return stock(self)
-        if isinstance(self.__dict__.get(STORAGE), LazyPixels):
-            if self.palette is None and _drops_result(sys._getframe(1)):
-                return None
-        elif opens_files and getattr(self, "tile", None):
+        if is_unread_file:
             reason = _reason_to_decode(self, sys._getframe(1)) or operations.load_lazily(reading, self)
             reading.count(reason)
-            if reason is None:
-                return None
-        return stock(self)
+            return None if reason is None else stock(self)
+        is_lazy = isinstance(self.__dict__.get(STORAGE), LazyPixels) and self.palette is None
+        return None if is_lazy and _drops_result(sys._getframe(1)) else stock(self)
 
     return load
 
 
 def _reason_to_decode(image: Image.Image, caller: FrameType) -> str | None:
+    if image.width * image.height < operations.SMALLEST_AREA:
+        return operations.TINY
     if image.format != "JPEG":
         return f"the format is {image.format}"
     if not _drops_result(caller):
@@ -187,23 +190,20 @@ def _reason_to_decode(image: Image.Image, caller: FrameType) -> str | None:
 
 
 def _drops_result(caller: FrameType) -> bool:
-    return _is_load_statement(caller.f_code, caller.f_lasti)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_load_statement(code: CodeType, call: int) -> bool:
-    following = (operation for operation in code.co_code[call + 2 :: 2] if operation != _CACHE)
-    return "load" in code.co_names and next(following, None) == _POP_TOP
+    """Tell whether the caller's next instruction throws the result away. Zeros are the caches between instructions."""
+    code, call = caller.f_code, caller.f_lasti
+    return code.co_code[call + 2 : call + 34 : 2].lstrip(b"\0")[:1] == _POP_TOP and "load" in code.co_names
 
 
 def _after_fork() -> None:
     """A child reads no batch, but keeps the patches, since it may have inherited lazy images from any thread."""
     global _lock
     _lock = threading.RLock()
-    current.reading = current.begin = None
+    current.reading = current.notice = None
 
 
 os.register_at_fork(after_in_child=_after_fork)
 
 _IM = pillow_internals.im_property()
-LOADS, PILLOW, TORCHVISION = PatchGroup(_loads), PatchGroup(_pillow), PatchGroup(_torchvision)
+FILE_LOAD, IMAGE_LOAD = (PatchGroup(partial(_load_of, owner)) for owner in (ImageFile.ImageFile, Image.Image))
+PILLOW, TORCHVISION = PatchGroup(_pillow), PatchGroup(_torchvision)

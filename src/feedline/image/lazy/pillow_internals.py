@@ -10,11 +10,26 @@ from feedline.image.lazy.pixels import LazyPixels
 # Before Pillow 11, `im` was a plain attribute. Since then it is a property that reads `_im`.
 IM_PROPERTY: Any = vars(Image.Image).get("im")
 STORAGE = "im" if IM_PROPERTY is None else "_im"
+_BLANK = vars(Image.Image())
 
 
-def new_like(image: Image.Image, pixels: Any) -> Image.Image:
-    """Return a new image of `pixels`, with the `info` that Pillow would hand on from `image`."""
-    return image._new(pixels)
+def held_pixels(image: Image.Image) -> LazyPixels | None:
+    """Return the pixels of a lazy image, unless somebody has given the image another mode or size."""
+    attributes = image.__dict__
+    pixels = attributes.get(STORAGE)
+    if isinstance(pixels, LazyPixels) and pixels.mode == attributes["_mode"] and pixels.size == attributes["_size"]:
+        return pixels
+    return None
+
+
+def new_image(pixels: LazyPixels, like: Image.Image | None) -> Image.Image:
+    """Return a lazy image with the `info` that Pillow would hand on from `like`, or with none."""
+    image = object.__new__(Image.Image)
+    info = {} if like is None else like.info.copy()
+    if like is not None and list in map(type, info.values()):  # Releases differ in whether they copy such lists.
+        info = like._new(pixels).info  # type: ignore[arg-type]
+    image.__dict__ = {**_BLANK, STORAGE: pixels, "_mode": pixels.mode, "_size": pixels.size, "info": info}
+    return image
 
 
 def make_ordinary(image: Image.Image) -> None:

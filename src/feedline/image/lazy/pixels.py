@@ -37,6 +37,10 @@ class LazyPixels:
         planes = self.planes()
         return planes if len(planes) == 3 or self.mode == "L" else np.broadcast_to(planes, (3, *planes.shape[1:]))
 
+    def interleaved(self) -> NDArray[np.uint8]:
+        """Return an array of shape (height, width, bands), which must not be changed."""
+        return _native.interleave(self.planes(), len(self.mode))
+
     def edited(self, edits: list[Edit]) -> Planes:
         """Return the planes that `edits` make of these pixels, doing no more work than they need."""
         return _or_out_of_memory(_native.edit_pixels(self.planes(), edits))
@@ -72,14 +76,21 @@ class EditedPixels(LazyPixels):
 
 
 class InterleavedPixels(LazyPixels):
-    """A copy of an ordinary image's pixels, in Pillow's layout."""
+    """Pixels in an array of shape (height, width, depth) that nobody else has. RGB may have a fourth byte."""
 
     __slots__ = ("_pixels",)
 
-    def __init__(self, image: Image.Image) -> None:
-        super().__init__(image.mode, image.size)
+    def __init__(self, mode: str, pixels: NDArray[np.uint8]) -> None:
+        super().__init__(mode, (pixels.shape[1], pixels.shape[0]))
+        self._pixels = pixels
+
+    @staticmethod
+    def copied_from(image: Image.Image) -> "InterleavedPixels":
         data = image.tobytes("raw", "RGBX" if image.mode == "RGB" else image.mode)
-        self._pixels = np.frombuffer(data, np.uint8).reshape(image.height, image.width, -1)
+        return InterleavedPixels(image.mode, np.frombuffer(data, np.uint8).reshape(image.height, image.width, -1))
+
+    def interleaved(self) -> NDArray[np.uint8]:
+        return self._pixels if self._pixels.shape[2] == len(self.mode) else super().interleaved()
 
     def edited(self, edits: list[Edit]) -> Planes:
         return _or_out_of_memory(_native.edit_interleaved(self._pixels, edits))
@@ -146,7 +157,7 @@ class JpegPixels(LazyPixels):
     def _work_out(self) -> Planes:
         self._demand.unedited_in_a_row = 0
         planes = self._jpeg.edit([])
-        return InterleavedPixels(self._decode_with_pillow()).planes() if planes is None else planes
+        return InterleavedPixels.copied_from(self._decode_with_pillow()).planes() if planes is None else planes
 
     def _decode_with_pillow(self) -> Image.Image:
         image = Image.new(self.mode, self.size, None)

@@ -9,19 +9,17 @@ from typing import TYPE_CHECKING
 import torch
 from PIL import Image
 
-from feedline.image.lazy.pillow_internals import make_ordinary, new_like
+from feedline.image.lazy.pillow_internals import make_ordinary, new_image
 from feedline.image.lazy.pixels import Demand, LazyPixels
 
 if TYPE_CHECKING:
     from feedline._native import Catalogue
 
-_FIRST_SWEEP_AT = 4096
-
 
 class Reading:
     """What the operations need during one batch."""
 
-    __slots__ = ("_images", "_sweep_at", "allocate", "catalogue", "count", "demand")
+    __slots__ = ("_images", "allocate", "catalogue", "count", "demand")
 
     def __init__(
         self,
@@ -33,42 +31,39 @@ class Reading:
         """`count` is given the reason why Pillow did some work, or None for a JPEG that went the fast way."""
         self.allocate, self.count, self.catalogue, self.demand = allocate, count, catalogue, demand
         self._images: list[weakref.ref[Image.Image]] = []
-        self._sweep_at = _FIRST_SWEEP_AT
 
-    def track(self, image: Image.Image) -> Image.Image:
-        if len(self._images) >= self._sweep_at:
-            self._images = [reference for reference in self._images if reference() is not None]
-            self._sweep_at = _FIRST_SWEEP_AT + 2 * len(self._images)
+    def track(self, image: Image.Image) -> None:
         self._images.append(weakref.ref(image))
-        return image
 
     def new_image(self, pixels: LazyPixels, like: Image.Image | None = None) -> Image.Image:
         """Return a lazy image with the `info` of `like`, or with none."""
-        return self.track(new_like(_WITHOUT_INFO if like is None else like, pixels))
+        image = new_image(pixels, like)
+        self._images.append(weakref.ref(image))
+        return image
 
-    def finish(self) -> None:
-        """Make ordinary images of the lazy ones that are still alive."""
+    def finish(self) -> bool:
+        """Make ordinary images of the lazy ones that are still alive. Tell whether there ever were any."""
         for reference in self._images:
             if (image := reference()) is not None:
                 make_ordinary(image)
+        return bool(self._images)
 
 
 class _ThreadState(threading.local):
     reading: Reading | None = None
-    # Until a batch first uses Pillow, there is no `reading` but only this function, which begins one.
-    begin: Callable[[], Reading | None] | None = None
+    # Until there is a `reading`, this is told of each image that is loaded, and whether from a file. It may begin one.
+    notice: Callable[[Image.Image, bool], Reading | None] | None = None
 
 
-_WITHOUT_INFO = Image.Image()
 current = _ThreadState()
 
 
 @contextlib.contextmanager
 def replaced(reading: Reading | None) -> Iterator[None]:
     """Let this thread use another reading for a while. With None, every call goes to the libraries' own code."""
-    before = current.reading, current.begin
-    current.reading, current.begin = reading, None
+    before = current.reading, current.notice
+    current.reading, current.notice = reading, None
     try:
         yield
     finally:
-        current.reading, current.begin = before
+        current.reading, current.notice = before

@@ -9,6 +9,7 @@ import random
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image, ImageEnhance, ImageFilter
 from PIL.JpegImagePlugin import JpegImageFile
@@ -39,6 +40,11 @@ _ARGUMENTS: dict[str, tuple[tuple[Any, ...], ...]] = {
     "convert": (("L",), ("RGB",), ("HSV",)),
     "point": ((_TABLE,), (_TABLE[:256],), ([level * 0.7 for level in _TABLE],)),
     "filter": tuple((ImageFilter.GaussianBlur(radius),) for radius in (0.3, 1.7, (5.2, 0.9))),
+    # Fifths put many results right on a whole value, where a Pillow with fused multiply-adds rounds differently.
+    "transform": (
+        ((WIDTH, HEIGHT), 0, (1.0, 0.2, 0.0, 0.0, 1.0, 0.0), 2),
+        ((WIDTH, HEIGHT), 0, (0.8, 0.6, -9.0, -0.6, 0.8, 20.0), 3),
+    ),
     "adjust_hue": ((0.13,), (-0.29,)),
     "to_grayscale": ((3,),),
 }
@@ -111,6 +117,12 @@ def function_passes(operation: Operation, stock: Operation) -> bool:
 
 
 @_verdict
+def fromarray_passes(stock: Operation) -> bool:
+    array = np.asarray(_noise("RGB"))[::-1]
+    return _are_equal(operations.fromarray(_reading(), array), stock(array))
+
+
+@_verdict
 def blend_passes() -> bool:
     cases = [(_noise("RGB").transpose(Image.Transpose.ROTATE_180), amount) for amount in _AMOUNTS]
     return _agree(operations.blend, Image.blend, [_noise("RGB")], cases)
@@ -136,6 +148,12 @@ def compose_passes(compose: Operation, kind: type, stock: Operation) -> bool:
     return all(
         _are_equal(compose(_reading(), container, _lazy(each))[0], stock(container, each)) for each in _samples()
     )
+
+
+@_verdict
+def preset_passes(operation: Operation, kind: type, stock: Operation) -> bool:
+    preset, image = kind(crop_size=32, resize_size=40), _noise("RGB")
+    return _are_equal(operation(_reading(), preset, image), stock(preset, image))
 
 
 def _agree(
@@ -168,7 +186,9 @@ def _reading() -> Reading:
 
 
 def _lazy(image: Image.Image) -> Image.Image:
-    return _reading().new_image(operations.from_planes(image.mode, InterleavedPixels(image).planes()), image)
+    return _reading().new_image(
+        operations.from_planes(image.mode, InterleavedPixels.copied_from(image).planes()), image
+    )
 
 
 def _samples() -> list[Image.Image]:

@@ -28,6 +28,7 @@ from feedline.sampling.keys import Draws
 
 # Both v1 and v2 call this module's functions for PIL images.
 pillow_kernels = _functional_pil
+Preset = ImageClassification
 # Each result of these depends on one pixel value and its channel alone.
 POINTWISE = (
     *(v1.ToTensor, v1.PILToTensor, v1.ConvertImageDtype, v1.Normalize),
@@ -69,9 +70,8 @@ def is_altered(transform: Any) -> bool:
     attributes = getattr(transform, "__dict__", {})
     if attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks"):
         return True
-    return any(name in attributes for name in _METHODS) and (
-        type(transform).__module__.startswith(("torchvision.", "torch."))
-    )
+    is_replaced = not attributes.keys().isdisjoint(_METHODS)
+    return is_replaced and type(transform).__module__.startswith(("torchvision.", "torch."))
 
 
 def has_global_hooks() -> bool:
