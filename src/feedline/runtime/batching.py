@@ -18,6 +18,7 @@ from feedline.image.lazy import Allocate, LazyImages
 from feedline.runtime.buffers import Buffers, SampleBuffers
 from feedline.runtime.collation import default_collator
 from feedline.runtime.failures import Replacement, named, read_or_replace
+from feedline.runtime.own_collate import PooledCollateFn
 from feedline.runtime.work import BatchResult, Work
 from feedline.sampling.keys import derive
 from feedline.sampling.order import Order
@@ -90,7 +91,7 @@ class SampleBatcher:
         slot: int,
     ) -> None:
         self._reader, self._bulk_reader, self._replace_from = reader, bulk_reader_of(reader), replace_from
-        self._collate = default_collator(allocate) if collate_fn is None else collate_fn
+        self._collate = default_collator(allocate) if collate_fn is None else PooledCollateFn(collate_fn, allocate)
         self._progress, self._slot = progress, slot
         self._images = LazyImages(reader.dataset, SampleBuffers().empty)
         self._bulk_is_random = False

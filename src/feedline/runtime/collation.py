@@ -13,6 +13,7 @@ from PIL import Image
 from feedline.errors import ConfigError
 from feedline.image.lazy import Allocate
 from feedline.runtime.buffers import Buffers
+from feedline.runtime.own_collate import is_row_major
 from feedline.util.torch_internals import collate, collate_tensor_fn, default_collate_fn_map
 
 _LARGEST_UNPOOLED = 1 << 17
@@ -62,9 +63,7 @@ def pooled_collate(buffers: Buffers) -> Callable[[Any], Any]:
 def _is_large_and_row_major(tensor: torch.Tensor, count: int) -> bool:
     if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
         return False
-    if tensor.nbytes * count <= _LARGEST_UNPOOLED:
-        return False
-    return tensor.stride() == tuple(tensor.shape[axis + 1 :].numel() for axis in range(tensor.ndim))
+    return tensor.nbytes * count > _LARGEST_UNPOOLED and is_row_major(tensor)
 
 
 def default_collator(allocate: Allocate) -> Callable[[Sequence[Any]], Any]:

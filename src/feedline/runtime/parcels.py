@@ -29,6 +29,7 @@ class BatchPacker:
 
     def __init__(self, shared: SharedBuffers) -> None:
         self._name, self._sender = shared.name, Sender(shared)
+        self.empty = self._sender.empty  # A tensor from here is shipped without a copy.
         self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         if is_supported():
             stack_in_workers_with(self._storage)

@@ -160,9 +160,9 @@ class Sender:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Make a tensor for the next batch, where it can be shipped without a copy if there is room."""
         size = torch.Size(shape).numel() * dtype.itemsize
-        if size >= _SMALLEST_SHARED and self._may_lend():
+        if size >= _SMALLEST_SHARED and self._may_lend(size):
             with contextlib.suppress(OSError):
-                slot, start, memory = self._extend(size, reclaim=True)
+                slot, start, memory = self._extend(size)
                 piece = _Piece(memory)
                 slot.lent.append(_Lent(memory.ctypes.data, start, start + size, weakref.ref(piece)))
                 return tensor_over(np.asarray(piece), shape, dtype)
@@ -187,7 +187,7 @@ class Sender:
     def copy(self, piece: Bytes) -> Place:
         """Copy a piece into the batch's slot, if there is room."""
         try:
-            _, start, memory = self._extend(len(piece), reclaim=False)
+            _, start, memory = self._extend(len(piece))
         except OSError:
             return None
         memory[:] = piece
@@ -210,18 +210,22 @@ class Sender:
         self._release_spare(self._file, slot)
         return Shipment(slot.number, ticket, places)
 
-    def _may_lend(self) -> bool:
+    def _may_lend(self, size: int) -> bool:
         if self._owner != (os.getpid(), threading.get_ident()):  # The user's code has started a thread or a process.
             return False
-        return self._current is not None or sum(slot.is_kept() for slot in self._slots) < _MOST_KEPT_BY_WORKER
+        if (current := self._current) is None:
+            return sum(slot.is_kept() for slot in self._slots) < _MOST_KEPT_BY_WORKER
+        while current.lent and current.lent[-1].piece() is None:  # That tensor was only a step on the way.
+            current.used = current.lent.pop().start
+        # Gaps between live tensors are not filled, so a loop that keeps replacing a tensor must not go on here.
+        alive = sum(each.stop - each.start for each in current.lent if each.piece() is not None)
+        return current.used <= 2 * alive + size
 
-    def _extend(self, size: int, reclaim: bool) -> tuple[_Slot, int, Bytes]:
+    def _extend(self, size: int) -> tuple[_Slot, int, Bytes]:
         """Take the next `size` bytes of the batch's slot, or raise OSError."""
         if self._file is None or self._claims is None:
             raise OSError("There is no shared memory.")
         slot = self._current = self._current or self._free_slot(self._file, self._claims)
-        while reclaim and slot.lent and slot.lent[-1].piece() is None:  # That tensor was only a step on the way.
-            slot.used = slot.lent.pop().start
         start = slot.used + -slot.used % _ALIGNMENT
         if start + size > slot.mapped:
             self._file.reserve(slot.number, slot.mapped, start + size)

@@ -14,6 +14,7 @@ __all__ = [
     "default_collate_fn_map",
     "default_store",
     "free_shared_memory",
+    "innermost_function_mode",
     "pose_as_worker",
     "stack_in_workers_with",
     "storage_of",
@@ -39,6 +40,11 @@ def stack_in_workers_with(new_storage: Callable[[int], torch.UntypedStorage]) ->
 
     if default_collate_fn_map[torch.Tensor] is collate_tensor_fn:
         default_collate_fn_map[torch.Tensor] = stack
+
+
+def innermost_function_mode() -> object:
+    """Return the `TorchFunctionMode` that this thread entered last, or None."""
+    return torch.overrides._get_current_function_mode()  # type: ignore[no-untyped-call]
 
 
 def free_shared_memory() -> int:
