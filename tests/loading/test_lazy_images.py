@@ -3,7 +3,7 @@
 import pytest
 import torch
 from PIL import Image
-from support.common import augment
+from support.common import augment, write_folder
 from support.user_code import Calls
 from torchvision.datasets import ImageFolder
 
@@ -14,6 +14,11 @@ pytestmark = [
     pytest.mark.skipif(why_off() is not None, reason="lazy images are off"),
     pytest.mark.filterwarnings("ignore:.*which is slower"),
 ]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_folder(tmp_path_factory.mktemp("large"), 10, (200, 160))  # Tiny JPEGs are left to Pillow.
 
 
 def own_dataset(folder):
