@@ -71,7 +71,11 @@ def test_the_closing_conversion_is_one_look_up_with_the_stock_type_and_strides(n
 
 
 def test_a_pretrained_classifiers_preset_ends_in_one_look_up():
-    assert both(models.ResNet18_Weights.IMAGENET1K_V1.transforms())
+    preset = models.ResNet18_Weights.IMAGENET1K_V1.transforms()
+    assert both(preset)
+    assert "__call__" not in vars(type(preset))
+    preset.register_forward_hook(flipped)
+    assert not both(preset)
 
 
 @pytest.mark.parametrize("data", [encoded("PNG", mode) for mode in ("RGB", "RGBA", "P", "1", "I;16")], ids=range(5))
@@ -153,3 +157,17 @@ def test_the_transform_is_not_altered():
     before = pickle.dumps(transform)
     assert both(transform)
     assert pickle.dumps(transform) == before
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "make", [lambda: T.ColorJitter(hue=0.1), lambda: T.Grayscale(3), models.ResNet18_Weights.IMAGENET1K_V1.transforms]
+)
+def test_transforms_can_be_scripted_while_the_patches_are_in_place(make):
+    with LazyImages(None).reading():
+        tensor = pil_to_tensor(opened().convert("RGB"))
+        scripted = torch.jit.script(make())
+    torch.manual_seed(0)
+    expected = make()(tensor)
+    torch.manual_seed(0)
+    torch.testing.assert_close(scripted(tensor), expected)

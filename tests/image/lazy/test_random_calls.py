@@ -112,9 +112,7 @@ LAZY_CALLS = {
     "resize": lambda a, b, r: a.resize(any_size(r), r.randrange(6)),
     "resize by name": lambda a, b, r: a.resize(size=list(any_size(r))),
     "flip": lambda a, b, r: a.transpose(r.choice([0, 1, 3])),
-    "warp": lambda a, b, r: a.rotate(
-        r.uniform(1, 89), r.choice([2, 3]), fillcolor=r.choice([None, (9,) * len(a.mode)])
-    ),
+    "warp": lambda a, b, r: a.rotate(r.uniform(1, 89), r.choice([2, 3]), fillcolor=(9, 99, 199)[: len(a.mode)]),
     "shear": lambda a, b, r: a.transform(a.size, 0, [1, r.uniform(-1, 1), r.randint(-40, 40), 0, 1, 0], resample=3),
     "load": lambda a, b, r: load_and_read_exif(a),
     "brightness": lambda a, b, r: F.adjust_brightness(a.copy(), amount(r)),
@@ -149,9 +147,10 @@ OTHER_CALLS = {
     "putpalette": lambda a, b, r: a.putpalette(bytes(range(255, -1, -1)) * 3),
     "draw": lambda a, b, r: ImageDraw.Draw(a).line(inner_box(a, r), fill=r.randrange(256), width=3),
     "pixel access": lambda a, b, r: through_pixel_access(a, r),
-    "storage": lambda a, b, r: (type(a.im), a.im and a.im.size),
+    "storage": lambda a, b, r: (type(a.im), getattr(a.im, "size", None)),
     "blend": lambda a, b, r: Image.blend(a, r.choice([b, a.transpose(0)]), amount(r)),
     "enhance": lambda a, b, r: r.choice([ImageEnhance.Brightness, ImageEnhance.Sharpness])(a).enhance(amount(r)),
+    "enhancer": lambda a, b, r: sorted(vars(r.choice([ImageEnhance.Brightness, ImageEnhance.Color])(a))),
     "degenerate": lambda a, b, r: r.choice([ImageEnhance.Contrast, ImageEnhance.Color])(a).degenerate,
     "edit, then enhance": lambda a, b, r: enhanced_after_an_edit(a, r),
     "odd table": lambda a, b, r: a.point(r.choice([[300] * 768, [-1] * 256, ["1"] * 768, [1] * 5])),

@@ -31,6 +31,7 @@ _MOST_TABLES = 256
 _BYPASS_CACHE_FROM_BYTES = (
     2**18
 )  # Such a tensor would only push code and pixels out of the cache before it is collated.
+_POINTWISE = frozenset(from_torchvision.POINTWISE)
 _COMPOSE = (v1.Compose, v2.Compose)
 _NORMALIZE = (v1.Normalize, v2.Normalize)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -82,9 +83,11 @@ def compose(reading: Reading, container: Any, value: Any, /) -> tuple[Any] | Non
     return (value,) if steps else None
 
 
-def preset(reading: Reading, transform: Any, /, img: Any) -> torch.Tensor | None:
-    """Do what a pretrained classifier's `weights.transforms()` does."""
-    if not isinstance(img, Image.Image):
+def preset(forward: Callable[..., Any], reading: Reading, transform: Any, /, img: Any) -> torch.Tensor | None:
+    """Do what a pretrained classifier's `weights.transforms()` does, as long as its method is `forward`."""
+    if not (isinstance(img, Image.Image) and from_torchvision.is_preset(transform)):
+        return None
+    if type(transform).forward is not forward or from_torchvision.has_global_hooks():
         return None
     img = functional.resize(img, transform.resize_size, transform.interpolation, antialias=transform.antialias)
     img = functional.center_crop(img, transform.crop_size)
@@ -135,11 +138,8 @@ def _flatten(transforms: Sequence[Any]) -> list[Any]:
     return steps
 
 
-@functools.lru_cache(maxsize=1024)
 def _may_be_pointwise(kind: type) -> bool:
-    return kind in from_torchvision.POINTWISE or (
-        kind.__name__ in from_timm.POINTWISE and kind.__module__.startswith("timm.")
-    )
+    return kind in _POINTWISE or (kind.__name__ in from_timm.POINTWISE and kind.__module__.startswith("timm."))
 
 
 def _convert_by_steps(reading: Reading, image: Image.Image, steps: list[Any]) -> tuple[torch.Tensor | None, int]:
@@ -169,7 +169,7 @@ def _convert(reading: Reading, image: Any, steps: list[Any], settings: Hashable)
     return conversion.apply(reading, pixels), conversion.steps
 
 
-def _settings(step: Any) -> Hashable | None:
+def _settings(step: Any) -> tuple[Any, ...] | None:
     """Return all that decides what a pointwise transform does, or None if some of that cannot be told."""
     kind, attributes = type(step), step.__dict__
     if from_torchvision.is_altered(step):
@@ -177,19 +177,19 @@ def _settings(step: Any) -> Hashable | None:
     methods = tuple(map(kind.__dict__.get, _METHODS))
     if kind in _NORMALIZE:
         mean, std = _numbers(attributes.get("mean")), _numbers(attributes.get("std"))
-        return None if mean is None or std is None else (kind, methods, mean, std)
+        return None if mean is None or std is None else (kind, methods, mean, std, bool(attributes.get("inplace")))
     dtype, scale = attributes.get("dtype"), attributes.get("scale")
     return (kind, methods, dtype, scale) if {type(dtype), type(scale)} <= _PLAIN_SETTINGS else None
 
 
-def _numbers(values: Any) -> tuple[float, ...] | None:
-    """Return a mean or a deviation that has one number for each channel."""
-    kind = type(values)
+def _numbers(values: Any) -> tuple[Any, ...] | None:
+    """Describe a mean or a deviation that has one number for each channel. How it is held can change its rounding."""
+    kind, dtype = type(values), None
     if kind is np.ndarray or (kind is torch.Tensor and values.is_cpu and not values.requires_grad):
-        values = values.tolist()
+        values, dtype = values.tolist(), values.dtype
     if type(values) not in (list, tuple):
         values = (values,)
-    return tuple(values) if _PLAIN_NUMBERS.issuperset(map(type, values)) else None
+    return (kind, dtype, *values) if _PLAIN_NUMBERS.issuperset(map(type, values)) else None
 
 
 def _learn(steps: list[Any], mode: str) -> _Conversion | None:

@@ -243,7 +243,7 @@ def point(reading: Reading, image: Image.Image, /, lut: Any) -> Image.Image | No
 def blur(reading: Reading, image: Image.Image, /, filter: Any) -> Image.Image | None:
     if type(filter) is not ImageFilter.GaussianBlur or list(vars(filter)) != ["radius"]:
         return None
-    radius = filter.radius
+    radius: Any = filter.radius
     radii = radius if type(radius) in (tuple, list) else (radius, radius)
     if len(radii) != 2 or not all(_is_amount(each) and each > 0 for each in radii):
         return None
@@ -271,7 +271,7 @@ def prepare_enhancer(
 ) -> tuple[None] | None:
     """Do the `__init__` of `ImageEnhance.Brightness`, `Contrast` or `Color`. Their `enhance` then calls `blend`."""
     is_colour = enhance is _native.adjust_saturation
-    if not isinstance(image, Image.Image) or getattr(image, "tile", None) or "transparency" in image.info:
+    if not isinstance(image, Image.Image) or not pillow_internals.has_pixels(image) or "transparency" in image.info:
         return None
     if (pixels := any_pixels(image, ("RGB",) if is_colour else MODES)) is None:
         return None

@@ -52,20 +52,28 @@ class PatchGroup:
             self._users += 1
             # What somebody else has replaced is left alone, both here and in `release`.
             for owner, name, stock, replacement in patches if self._users == 1 else ():
-                if getattr(owner, name, None) is stock:
+                if _own(owner, name) is stock:
                     setattr(owner, name, replacement)
 
     def release(self) -> None:
         with _lock:
             self._users -= 1
             for owner, name, stock, replacement in self.prepare() if self._users == 0 else ():
-                if getattr(owner, name, None) is replacement:
-                    delattr(owner, name) if stock is None else setattr(owner, name, stock)
+                if _own(owner, name) is replacement:
+                    if stock is None:
+                        delattr(owner, name)
+                    else:
+                        setattr(owner, name, stock)
 
 
 def guards_pixels() -> bool:
     """Tell whether `Image.im` is patched, without which no image may be lazy."""
     return getattr(Image.Image, "im", None) is _IM
+
+
+def _own(owner: Any, name: str) -> Any:
+    """Return an attribute that is not inherited."""
+    return owner.__code__ if name == "__code__" else vars(owner).get(name)
 
 
 def _load_of(owner: type[Image.Image]) -> Iterator[Patch | None]:
@@ -99,8 +107,11 @@ def _torchvision() -> Iterator[Patch | None]:
 
     for owner, name in ((Compose, "__call__"), (v2.Compose, "forward")):
         yield _attribute(owner, name, conversion.compose, partial(trials.compose_passes, conversion.compose, owner))
-    passes = partial(trials.preset_passes, conversion.preset, Preset)
-    yield _attribute(Preset, "forward", conversion.preset, passes)
+    # TorchScript could not compile a patched `forward`, so the preset's class gets a `__call__` of its own instead.
+    if _is_stock(Preset.forward, "torchvision."):
+        preset = partial(conversion.preset, Preset.forward)
+        if trials.preset_passes(preset, Preset):
+            yield Preset, "__call__", None, _dispatcher(preset, Preset.__call__)
     for module, names in (
         (functional, ("to_tensor", "pil_to_tensor")),
         (pillow_kernels, ("adjust_hue", "to_grayscale")),

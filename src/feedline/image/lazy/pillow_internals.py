@@ -10,6 +10,7 @@ from feedline.image.lazy.pixels import LazyPixels
 # Before Pillow 11, `im` was a plain attribute. Since then it is a property that reads `_im`.
 IM_PROPERTY: Any = vars(Image.Image).get("im")
 STORAGE = "im" if IM_PROPERTY is None else "_im"
+_PILLOWS_PIXELS = type(Image.new("L", (1, 1)).im)
 _BLANK = vars(Image.Image())
 
 
@@ -20,6 +21,12 @@ def held_pixels(image: Image.Image) -> LazyPixels | None:
     if isinstance(pixels, LazyPixels) and pixels.mode == attributes["_mode"] and pixels.size == attributes["_size"]:
         return pixels
     return None
+
+
+def has_pixels(image: Image.Image) -> bool:
+    """Tell whether an image is loaded and not closed."""
+    is_held = isinstance(image.__dict__.get(STORAGE), (LazyPixels, _PILLOWS_PIXELS))
+    return is_held and not getattr(image, "tile", None)
 
 
 def new_image(pixels: LazyPixels, like: Image.Image | None) -> Image.Image:
@@ -47,7 +54,7 @@ def im_property() -> property:
     def get(image: Image.Image) -> Any:
         attributes = image.__dict__
         storage = attributes.get(STORAGE)
-        if type(storage) is core_type:
+        if type(storage) is _PILLOWS_PIXELS:
             return storage
         make_ordinary(image)
         if IM_PROPERTY is not None:
@@ -59,7 +66,6 @@ def im_property() -> property:
     def put(image: Image.Image, storage: Any) -> None:
         image.__dict__[STORAGE] = storage
 
-    core_type = type(Image.new("L", (1, 1)).im)
     return property(get, put)
 
 

@@ -18,8 +18,8 @@ from feedline.image.lazy.reading import Reading, current, replaced
 if TYPE_CHECKING:
     from feedline._native import Catalogue
 
-# Watching for images that come from arrays would slow down tiny ones, so only some batches do it. Once many batches in a
-# row have loaded no file, the others do not watch for files either.
+# Watching for images that come from arrays would slow down tiny ones, so only some batches do it. Once many batches in
+# a row have loaded no file, the others do not watch for files either.
 _WATCH_ALL_EVERY, _MANY_BATCHES = 32, 64
 
 

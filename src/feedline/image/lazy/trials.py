@@ -151,9 +151,9 @@ def compose_passes(compose: Operation, kind: type, stock: Operation) -> bool:
 
 
 @_verdict
-def preset_passes(operation: Operation, kind: type, stock: Operation) -> bool:
+def preset_passes(operation: Operation, kind: type) -> bool:
     preset, image = kind(crop_size=32, resize_size=40), _noise("RGB")
-    return _are_equal(operation(_reading(), preset, image), stock(preset, image))
+    return _are_equal(operation(_reading(), preset, image), preset.forward(image))
 
 
 def _agree(
@@ -186,9 +186,8 @@ def _reading() -> Reading:
 
 
 def _lazy(image: Image.Image) -> Image.Image:
-    return _reading().new_image(
-        operations.from_planes(image.mode, InterleavedPixels.copied_from(image).planes()), image
-    )
+    planes = InterleavedPixels.copied_from(image).planes()
+    return _reading().new_image(operations.from_planes(image.mode, planes), image)
 
 
 def _samples() -> list[Image.Image]:
