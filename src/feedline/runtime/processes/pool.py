@@ -43,7 +43,6 @@ class Processes:
         shared = work.shared_buffers(self.depth)
         assignment = Assignment(work.dataset, work.collate_fn, work.worker_init_fn, work.replace_from, progress)
         offsets = read_offsets(assignment.dataset) if context.get_start_method() == "fork" else {}
-        why_off()  # This runs the trials of lazy images here, so that forked workers need not repeat them.
         buffers = Buffers(work.pinned_for)
         self._workers: list[_WorkerHandle] = []
         try:
