@@ -41,3 +41,19 @@ def test_the_default_store_is_the_process_groups():
 
     with mock.patch.dict(os.environ, job_environment()):
         assert Forked(seen).result() == [b"first", b"first"]
+
+
+def test_default_collate_stacks_in_the_storage_that_it_is_given():
+    def seen():
+        storage = torch.UntypedStorage(24)
+        torch_internals.stack_in_workers_with({24: storage}.get)
+        batch = default_collate([torch.ones(3)] * 2)
+        return batch.tolist(), batch.data_ptr() == storage.data_ptr()
+
+    assert Forked(seen).result() == ([[1, 1, 1]] * 2, True)
+
+
+def test_the_innermost_function_mode_is_the_one_entered_last():
+    with torch.overrides.BaseTorchFunctionMode(), torch.overrides.BaseTorchFunctionMode() as inner:
+        assert torch_internals.innermost_function_mode() is inner
+    assert torch_internals.innermost_function_mode() is None

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import default_collate
 
 from feedline.errors import ConfigError, check_callable, warn, whole_number
+from feedline.image.lazy import why_off
 from feedline.loading.check_ranks import check_ranks
 from feedline.loading.epoch_range import epochs_of
 from feedline.loading.explain import describe, warnings_for
@@ -261,6 +262,8 @@ class Loader(Generic[_Sample]):
         setup = self._setup()
         self._epochs.begin(setup.plan.order, setup.work.reader)
         setup.work.reader.begin_epoch(self._cursor.start.epoch)
+        if self._stats.images:
+            why_off()  # This runs the trials of lazy images here, so that forked workers need not repeat them.
         new_pass = Pass(self._cursor, in_for_loop)
         for topic, message in warnings_for(setup, new_pass.position, self._cursor.restarts):
             if topic not in self._warned:

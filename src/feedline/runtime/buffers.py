@@ -110,7 +110,8 @@ def storage_over(memory: NDArray[np.uint8]) -> torch.UntypedStorage:
 
 
 def tensor_over(memory: NDArray[np.uint8], shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage_over(memory), 0, shape)
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage_over(memory), 0, shape, strides)
 
 
 def _returning(idle: deque[NDArray[np.uint8]], block: NDArray[np.uint8]) -> Callable[[object], object]:

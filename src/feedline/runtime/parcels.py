@@ -95,7 +95,8 @@ def _spans_to_send(size: int, uses: list[_Use]) -> list[_Span]:
         return [(0, size, uses)]
     spans: list[_Span] = []
     for use in sorted(uses):
-        start, stop, within = use.start - use.start % _ALIGNMENT, use.stop, []
+        start, stop = use.start - use.start % _ALIGNMENT, use.stop
+        within: list[_Use] = []
         if spans and start < spans[-1][1]:
             start, earlier_stop, within = spans.pop()
             stop = max(stop, earlier_stop)
@@ -145,7 +146,7 @@ class _StoragePickler(ForkingPickler):
             self._needed[storage] = needed  # torch's own reduction leads to the storage next.
             return NotImplemented
         shape, strides, item = tuple(value.shape), value.stride(), value.itemsize
-        start = value.storage_offset() * item
+        start = int(value.storage_offset()) * item
         reach = needed and item * (1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)))
         return _tensor_number, (self._note(storage, start, start + reach, needed), value.dtype, start, shape, strides)
 
@@ -178,12 +179,12 @@ def _as_storage(piece: Bytes | bytearray | torch.UntypedStorage) -> torch.Untype
     if isinstance(piece, np.ndarray):
         return storage_over(piece)
     if isinstance(piece, bytearray):  # The copy is aligned as torch aligns, on which the rounding of a sum may depend.
-        return torch.frombuffer(piece, dtype=torch.uint8).untyped_storage().clone() if piece else _no_storage()
+        return torch.frombuffer(piece, dtype=torch.uint8).clone().untyped_storage() if piece else _no_storage()
     return piece
 
 
 def _no_storage() -> torch.UntypedStorage:
-    return torch.UntypedStorage(0, device="cpu")
+    return torch.UntypedStorage(0, device="cpu")  # type: ignore[no-untyped-call]
 
 
 class _StorageUnpickler(pickle.Unpickler):

@@ -35,7 +35,7 @@ def stack_in_workers_with(new_storage: Callable[[int], torch.UntypedStorage]) ->
         if first.is_nested or first.layout != torch.strided or not first.is_cpu or first.is_quantized:
             return collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
         memory = new_storage(sum(each.numel() for each in batch) * first.itemsize)
-        storage = torch.TypedStorage(wrap_storage=memory, dtype=first.dtype, _internal=True)
+        storage = torch.TypedStorage(wrap_storage=memory, dtype=first.dtype, _internal=True)  # type: ignore[no-untyped-call]
         return torch.stack(batch, 0, out=first.new(storage).resize_(len(batch), *first.size()))
 
     if default_collate_fn_map[torch.Tensor] is collate_tensor_fn:

@@ -13,7 +13,6 @@ from queue import SimpleQueue
 from typing import Any
 
 from feedline.errors import ConfigError, WorkerError
-from feedline.image.lazy import why_off
 from feedline.runtime.batching import BETWEEN_SAMPLES, name_batch
 from feedline.runtime.buffers import Buffers
 from feedline.runtime.failures import Failure
@@ -38,8 +37,6 @@ class Processes:
         if multiprocessing.current_process().daemon:
             raise ConfigError("A daemonic process may not start workers of its own; use num_workers=0 here.")
         progress = context.RawArray("q", [BETWEEN_SAMPLES] * work.workers)
-        if context.get_start_method() == "fork":
-            why_off()  # This runs the trials of lazy images once, so that every worker inherits their verdicts.
         shared = work.shared_buffers(self.depth)
         assignment = Assignment(work.dataset, work.collate_fn, work.worker_init_fn, work.replace_from, progress)
         offsets = read_offsets(assignment.dataset) if context.get_start_method() == "fork" else {}
