@@ -10,6 +10,7 @@ worker imports this module when it unpickles the wrapper. Loaders without the ma
 """
 
 import numbers
+import os
 import queue
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -19,6 +20,14 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 from feedline.dropin.counts import ImageCounts
 from feedline.dropin.fetching import FastFetcher, FetchContext
 from feedline.runtime.shared_buffers import SharedBuffers
+
+# Another library's iterator may run its workers in a way that the patches do not suit, so it is left alone.
+_KNOWN_ITERATORS = {
+    "_SingleProcessDataLoaderIter",
+    "_MultiProcessingDataLoaderIter",
+    "_StatefulSingleProcessDataLoaderIter",
+    "_StatefulMultiProcessingDataLoaderIter",
+}
 
 _stock_create_fetcher: Callable[..., Any] = _DatasetKind.create_fetcher
 _stock_next_index: Callable[..., Any] = _BaseDataLoaderIter._next_index
@@ -66,8 +75,9 @@ def _get_timeout(loader: Any) -> Any:
 def _set_timeout(loader: Any, seconds: Any) -> None:
     """Keep the counts that the loader has, or else share those of the loader that it is being rebuilt from."""
     earlier = vars(loader).get("timeout", seconds)
-    # Lightning rebuilds a loader from `vars(loader)`, so the value is stored under its own name.
-    vars(loader)["timeout"] = _mark(seconds, earlier.counts if isinstance(earlier, _MarkedTimeout) else None)
+    if isinstance(seconds, numbers.Real):
+        seconds = _mark(seconds, earlier.counts if isinstance(earlier, _MarkedTimeout) else None)
+    vars(loader)["timeout"] = seconds  # Lightning rebuilds a loader from `vars(loader)`.
 
 
 class _MarkedCollate:
@@ -77,6 +87,7 @@ class _MarkedCollate:
         self.collate_fn = collate_fn
         self.counts_number = counts_number
         self.shared = shared
+        self.home_process = os.getpid()
         self.context: FetchContext | None = None
         self.exhausted_sampler: object = None
 
@@ -87,11 +98,15 @@ class _MarkedCollate:
 def _get_collate_fn(iterator: Any) -> Any:
     """Wrap the function when it is first read, because by then the iterator has all its settings."""
     collate_fn, mark = _stored(iterator, "_collate_fn"), getattr(iterator, "_timeout", None)
-    if isinstance(mark, _MarkedTimeout) and not isinstance(collate_fn, _MarkedCollate):
+    if isinstance(mark, _MarkedTimeout) and not isinstance(collate_fn, _MarkedCollate) and _is_known(iterator):
         shared = SharedBuffers(iterator._num_workers * iterator._prefetch_factor) if iterator._num_workers else None
         mark.last_buffers = shared
         collate_fn = iterator._collate_fn = _MarkedCollate(collate_fn, mark.counts.number, shared)
     return collate_fn
+
+
+def _is_known(iterator: Any) -> bool:
+    return any(kind.__name__ in _KNOWN_ITERATORS for kind in type(iterator).__mro__)
 
 
 def _set_collate_fn(iterator: Any, collate_fn: Any) -> None:
@@ -104,8 +119,9 @@ def _create_fetcher(kind: int, dataset: Any, auto_collation: bool, collate_fn: A
         return _stock_create_fetcher(kind, dataset, auto_collation, collate_fn, drop_last)
     marked = collate_fn
     if marked.context is None:
-        marked.context = FetchContext(dataset, marked.collate_fn, marked.counts_number, marked.shared)
-        if marked.shared is not None:
+        shared = None if os.getpid() == marked.home_process else marked.shared
+        marked.context = FetchContext(dataset, marked.collate_fn, marked.counts_number, shared)
+        if shared is not None:
             _worker_context = marked.context
     fetcher = _stock_create_fetcher(kind, dataset, auto_collation, marked.context.collate_fn, drop_last)
     return FastFetcher(fetcher, marked.context)
