@@ -23,6 +23,9 @@ class ImageCounts:
         self._totals: Counter[str] = Counter()
         _by_number[self.number] = self
 
+    def has_images(self) -> bool:
+        return bool(self._totals)
+
     def stats(self) -> dict[str, Any]:
         with _lock:
             fallbacks = dict(self._totals.most_common())

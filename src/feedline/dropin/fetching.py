@@ -26,7 +26,12 @@ class FetchContext:
         self._images = LazyImages(dataset, SampleBuffers().empty)
         self._counts_number = counts_number
         self._packer = None if shared is None else BatchPacker(shared)
-        self.collate_fn = pooled_collate(Buffers()) if shared is None and collate_fn is default_collate else collate_fn
+        self._collate_fn = self._pooled_collate_fn = collate_fn
+        if shared is None and collate_fn is default_collate:
+            self._pooled_collate_fn = pooled_collate(Buffers())
+
+    def collate(self, samples: Any) -> Any:
+        return self._collate_fn(samples)
 
     def fetch(self, fetcher: Any, indices: Any) -> Any:
         try:
@@ -36,6 +41,8 @@ class FetchContext:
             self.end_epoch()
             raise
         counts = self._images.take_counts()
+        if counts:  # Pooling would slow down small batches, so it begins only once there have been images.
+            self._collate_fn = self._pooled_collate_fn
         if self._packer is None:
             if counts:
                 record(self._counts_number, counts)

@@ -19,6 +19,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 from feedline.dropin.counts import ImageCounts
 from feedline.dropin.fetching import FastFetcher, FetchContext
+from feedline.image.lazy import why_off
 from feedline.runtime.shared_buffers import SharedBuffers
 
 # Another library's iterator may run its workers in a way that the patches do not suit, so it is left alone.
@@ -48,7 +49,7 @@ class _MarkedTimeout:
     """A number of seconds that also holds what Feedline keeps for a loader."""
 
     counts: ImageCounts
-    last_buffers: SharedBuffers | None  # Holding them keeps their pages warm for the next epoch's workers.
+    last_buffers: SharedBuffers  # Holding them keeps their pages warm for the next epoch's workers.
 
 
 class _MarkedInt(_MarkedTimeout, int):
@@ -99,8 +100,11 @@ def _get_collate_fn(iterator: Any) -> Any:
     """Wrap the function when it is first read, because by then the iterator has all its settings."""
     collate_fn, mark = _stored(iterator, "_collate_fn"), getattr(iterator, "_timeout", None)
     if isinstance(mark, _MarkedTimeout) and not isinstance(collate_fn, _MarkedCollate) and _is_known(iterator):
-        shared = SharedBuffers(iterator._num_workers * iterator._prefetch_factor) if iterator._num_workers else None
-        mark.last_buffers = shared
+        shared = None
+        if iterator._num_workers:
+            shared = mark.last_buffers = SharedBuffers(iterator._num_workers * iterator._prefetch_factor)
+            if mark.counts.has_images():
+                why_off()  # This runs the trials here, or else each new worker would repeat them in every epoch.
         collate_fn = iterator._collate_fn = _MarkedCollate(collate_fn, mark.counts.number, shared)
     return collate_fn
 
@@ -123,7 +127,7 @@ def _create_fetcher(kind: int, dataset: Any, auto_collation: bool, collate_fn: A
         marked.context = FetchContext(dataset, marked.collate_fn, marked.counts_number, shared)
         if shared is not None:
             _worker_context = marked.context
-    fetcher = _stock_create_fetcher(kind, dataset, auto_collation, marked.context.collate_fn, drop_last)
+    fetcher = _stock_create_fetcher(kind, dataset, auto_collation, marked.context.collate, drop_last)
     return FastFetcher(fetcher, marked.context)
 
 
