@@ -86,7 +86,7 @@ def test_workers_that_are_not_forked(folder, method):
 def test_large_batches_that_are_dropped_at_once(folder, options, collate_fn):
     """These are large enough for their memory to be used again."""
     stats = same_as_torch(
-        lambda kind: kind(Photos(folder, 29, size=128), 2, True, collate_fn=collate_fn, **options),
+        lambda kind: kind(Photos(folder, 29, size=224), 2, True, collate_fn=collate_fn, **options),
         lambda loader: [frozen(batch) for _ in range(2) for batch in loader],
     )
     assert stats == all_fast(58)
@@ -152,6 +152,14 @@ def test_data_without_images(workers):
         return {"draws": draws(index), "text": str(index), "large": torch.full((40_000,), index), "list": [index, 0.5]}
 
     assert same_as_torch(lambda kind: kind(Calls(9, sample), 2, True, num_workers=workers)) == all_fast(0)
+
+
+@workers
+def test_images_that_begin_after_many_batches_of_text(folder, workers):
+    """By then the loader has stopped looking at every batch."""
+    photos = Photos(folder, size=128)
+    dataset = Calls(240, lambda index: str(index) if index < 150 else photos[index % 12])
+    assert same_as_torch(lambda kind: kind(dataset, num_workers=workers), list)["fast"] >= 30
 
 
 class SeesItsWorker(Photos):

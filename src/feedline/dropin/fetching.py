@@ -1,8 +1,9 @@
 """Runs torch's fetcher, which reads and collates one batch, with lazy images and with memory that is used again."""
 
+import os
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
 
@@ -10,28 +11,34 @@ from feedline.dropin.counts import record
 from feedline.image.lazy import LazyImages
 from feedline.runtime.buffers import Buffers, SampleBuffers
 from feedline.runtime.collation import pooled_collate
+from feedline.runtime.own_collate import PooledCollateFn
 from feedline.runtime.parcels import BatchPacker
 from feedline.runtime.shared_buffers import SharedBuffers
 
 
+class FetchSettings(NamedTuple):
+    """What an iterator hands to each process that fetches for it."""
+
+    collate_fn: Callable[[Any], Any]
+    counts_number: int
+    has_images: bool  # This is known from the loader's earlier epochs.
+    shared: SharedBuffers | None  # This is None without workers.
+    home_process: int
+
+
 class FetchContext:
-    """What one process keeps for the fetchers of one iterator. A persistent worker has a new fetcher every epoch.
+    """What one process keeps for the fetchers of one iterator. A persistent worker has a new fetcher every epoch."""
 
-    `shared` is given in a worker, and is None in the process that iterates.
-    """
-
-    def __init__(
-        self, dataset: object, collate_fn: Callable[[Any], Any], counts_number: int, shared: SharedBuffers | None
-    ) -> None:
+    def __init__(self, dataset: object, settings: FetchSettings) -> None:
+        self.in_worker = os.getpid() != settings.home_process
+        self._settings, self._has_images = settings, settings.has_images
         self._images = LazyImages(dataset, SampleBuffers().empty)
-        self._counts_number = counts_number
-        self._packer = None if shared is None else BatchPacker(shared)
-        self._collate_fn = self._pooled_collate_fn = collate_fn
-        if shared is None and collate_fn is default_collate:
-            self._pooled_collate_fn = pooled_collate(Buffers())
+        self._packer = BatchPacker(settings.shared) if self.in_worker and settings.shared else None
+        self._pooled_collate_fn = _pooled(settings.collate_fn, self._packer)
 
     def collate(self, samples: Any) -> Any:
-        return self._collate_fn(samples)
+        """Pooling would slow down small batches, so it begins only once there have been images."""
+        return (self._pooled_collate_fn if self._has_images else self._settings.collate_fn)(samples)
 
     def fetch(self, fetcher: Any, indices: Any) -> Any:
         try:
@@ -40,18 +47,24 @@ class FetchContext:
         except StopIteration:  # An iterable dataset has no sampler to say that the epoch is over.
             self.end_epoch()
             raise
-        counts = self._images.take_counts()
-        if counts:  # Pooling would slow down small batches, so it begins only once there have been images.
-            self._collate_fn = self._pooled_collate_fn
-        if self._packer is None:
-            if counts:
-                record(self._counts_number, counts)
-            return batch
-        parcel = self._packer.pack(batch)
-        return _CountedBatch(parcel, self._counts_number, counts) if counts else parcel
+        if self._packer is not None:
+            batch = self._packer.pack(batch)
+        if counts := self._images.take_counts():
+            self._has_images = True
+            if self._packer is not None:
+                return _CountedBatch(batch, self._settings.counts_number, counts)
+            record(self._settings.counts_number, counts)
+        return batch
 
     def end_epoch(self) -> None:
         self._images.end_epoch()
+
+
+def _pooled(collate_fn: Callable[[Any], Any], packer: BatchPacker | None) -> Callable[[Any], Any]:
+    """Return a function that gives what `collate_fn` gives, with the large tensors in memory that is used again."""
+    if collate_fn is default_collate:
+        return pooled_collate(Buffers()) if packer is None else collate_fn  # A packer has seen to this one already.
+    return PooledCollateFn(collate_fn, Buffers().empty if packer is None else packer.empty)
 
 
 class FastFetcher:

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 from feedline.dropin.counts import ImageCounts
-from feedline.dropin.fetching import FastFetcher, FetchContext
+from feedline.dropin.fetching import FastFetcher, FetchContext, FetchSettings
 from feedline.image.lazy import why_off
 from feedline.runtime.shared_buffers import SharedBuffers
 
@@ -84,16 +84,13 @@ def _set_timeout(loader: Any, seconds: Any) -> None:
 class _MarkedCollate:
     """Carries the mark from an iterator to `create_fetcher`. Each worker has a copy of its own."""
 
-    def __init__(self, collate_fn: Callable[[Any], Any], counts_number: int, shared: SharedBuffers | None) -> None:
-        self.collate_fn = collate_fn
-        self.counts_number = counts_number
-        self.shared = shared
-        self.home_process = os.getpid()
+    def __init__(self, settings: FetchSettings) -> None:
+        self.settings = settings
         self.context: FetchContext | None = None
         self.exhausted_sampler: object = None
 
     def __call__(self, samples: Any) -> Any:
-        return self.collate_fn(samples)
+        return self.settings.collate_fn(samples)
 
 
 def _get_collate_fn(iterator: Any) -> Any:
@@ -105,7 +102,8 @@ def _get_collate_fn(iterator: Any) -> Any:
             shared = mark.last_buffers = SharedBuffers(iterator._num_workers * iterator._prefetch_factor)
             if mark.counts.has_images():
                 why_off()  # This runs the trials here, or else each new worker would repeat them in every epoch.
-        collate_fn = iterator._collate_fn = _MarkedCollate(collate_fn, mark.counts.number, shared)
+        settings = FetchSettings(collate_fn, mark.counts.number, mark.counts.has_images(), shared, os.getpid())
+        collate_fn = iterator._collate_fn = _MarkedCollate(settings)
     return collate_fn
 
 
@@ -123,9 +121,8 @@ def _create_fetcher(kind: int, dataset: Any, auto_collation: bool, collate_fn: A
         return _stock_create_fetcher(kind, dataset, auto_collation, collate_fn, drop_last)
     marked = collate_fn
     if marked.context is None:
-        shared = None if os.getpid() == marked.home_process else marked.shared
-        marked.context = FetchContext(dataset, marked.collate_fn, marked.counts_number, shared)
-        if shared is not None:
+        marked.context = FetchContext(dataset, marked.settings)
+        if marked.context.in_worker:
             _worker_context = marked.context
     fetcher = _stock_create_fetcher(kind, dataset, auto_collation, marked.context.collate, drop_last)
     return FastFetcher(fetcher, marked.context)
@@ -172,5 +169,5 @@ def _stored(instance: Any, name: str) -> Any:
 
 
 _BaseDataLoaderIter._collate_fn = property(_get_collate_fn, _set_collate_fn)  # type: ignore[assignment]
-_BaseDataLoaderIter._next_index = _next_index  # type: ignore[method-assign, assignment]
+_BaseDataLoaderIter._next_index = _next_index  # type: ignore[method-assign]
 _DatasetKind.create_fetcher = staticmethod(_create_fetcher)  # type: ignore[method-assign]

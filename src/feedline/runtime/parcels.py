@@ -22,6 +22,8 @@ from feedline.util.torch_internals import free_shared_memory, stack_in_workers_w
 _ALIGNMENT = 64
 _LARGEST_SENT_WHOLE = 1 << 14
 _SMALLEST_LEFT_TO_TORCH = 1 << 20
+# Packing only slows down batches without tensors. After this many in a row, only one in as many is packed, as a check.
+_CHECK_EVERY = 16
 
 
 class BatchPacker:
@@ -31,6 +33,7 @@ class BatchPacker:
         self._name, self._sender = shared.name, Sender(shared)
         self.empty = self._sender.empty  # A tensor from here is shipped without a copy.
         self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._without_tensors = 0
         if is_supported():
             stack_in_workers_with(self._storage)
 
@@ -38,9 +41,14 @@ class BatchPacker:
         """Return an object that unpickles as `batch` in the trainer's process, once."""
         if not is_supported():
             return batch  # On such a system torch's own shared memory is faster than a pipe.
+        if self._without_tensors > _CHECK_EVERY and self._without_tensors % _CHECK_EVERY:
+            self._without_tensors += 1
+            self._sender.ship([])
+            return batch
         stream = io.BytesIO()
         pickler = _StoragePickler(stream)
         pickler.dump(batch)
+        self._without_tensors = 0 if pickler.count else self._without_tensors + 1
         pieces: list[Bytes | torch.UntypedStorage] = []
         references: list[tuple[int, int]] = [(0, 0)] * pickler.count
         for storage, uses in pickler.uses.items():
