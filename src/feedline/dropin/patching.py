@@ -98,12 +98,13 @@ def _get_collate_fn(iterator: Any) -> Any:
     collate_fn, mark = _stored(iterator, "_collate_fn"), getattr(iterator, "_timeout", None)
     if isinstance(mark, _MarkedTimeout) and not isinstance(collate_fn, _MarkedCollate) and _is_known(iterator):
         shared = None
-        if iterator._num_workers:
-            shared = mark.last_buffers = SharedBuffers(iterator._num_workers * iterator._prefetch_factor)
+        if workers := _stored(iterator, "_num_workers"):
+            shared = mark.last_buffers = SharedBuffers(workers * iterator._prefetch_factor)
             if mark.counts.has_images():
                 why_off()  # This runs the trials here, or else each new worker would repeat them in every epoch.
         settings = FetchSettings(collate_fn, mark.counts.number, mark.counts.has_images(), shared, os.getpid())
-        collate_fn = iterator._collate_fn = _MarkedCollate(settings)
+        collate_fn = _MarkedCollate(settings)
+        _set_collate_fn(iterator, collate_fn)
     return collate_fn
 
 
@@ -168,6 +169,9 @@ def _stored(instance: Any, name: str) -> Any:
     return vars(instance)[name]
 
 
-_BaseDataLoaderIter._collate_fn = property(_get_collate_fn, _set_collate_fn)  # type: ignore[assignment]
-_BaseDataLoaderIter._next_index = _next_index  # type: ignore[method-assign]
-_DatasetKind.create_fetcher = staticmethod(_create_fetcher)  # type: ignore[method-assign]
+for _owner, _name, _patch in (
+    (_BaseDataLoaderIter, "_collate_fn", property(_get_collate_fn, _set_collate_fn)),
+    (_BaseDataLoaderIter, "_next_index", _next_index),
+    (_DatasetKind, "create_fetcher", staticmethod(_create_fetcher)),
+):
+    setattr(_owner, _name, _patch)
