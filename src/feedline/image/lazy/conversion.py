@@ -20,6 +20,7 @@ from torchvision.transforms.functional import pil_to_tensor as _pil_to_tensor
 from torchvision.transforms.functional import to_tensor as _to_tensor
 
 from feedline import _native
+from feedline.image.lazy import random_steps
 from feedline.image.lazy.operations import any_pixels, from_planes, lazy_pixels
 from feedline.image.lazy.pixels import LazyPixels
 from feedline.image.lazy.reading import Reading, replaced
@@ -28,9 +29,8 @@ from feedline.image.translate.settings import Unsupported
 
 _RAMP_HEIGHT, _RAMP_WIDTH = 8, 32
 _MOST_TABLES = 256
-_BYPASS_CACHE_FROM_BYTES = (
-    2**18
-)  # Such a tensor would only push code and pixels out of the cache before it is collated.
+# A tensor of this size would only push code and pixels out of the cache before it is collated.
+_BYPASS_CACHE_FROM_BYTES = 2**18
 _POINTWISE = frozenset(from_torchvision.POINTWISE)
 _COMPOSE = (v1.Compose, v2.Compose)
 _NORMALIZE = (v1.Normalize, v2.Normalize)
@@ -79,7 +79,11 @@ def compose(reading: Reading, container: Any, value: Any, /) -> tuple[Any] | Non
             if count:
                 value, position = tensor, position + count
                 continue
-        value, position = step(value), position + 1
+        result = None
+        if type(step) in random_steps.STEPS and isinstance(value, Image.Image):
+            reading.draws = reading.draws or random_steps.ScalarDraws()
+            result = random_steps.run_step(reading.draws, step, value)
+        value, position = step(value) if result is None else result, position + 1
     return (value,) if steps else None
 
 

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from PIL import Image
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Reading:
     """What the operations need during one batch."""
 
-    __slots__ = ("_images", "allocate", "catalogue", "count", "demand")
+    __slots__ = ("_images", "allocate", "catalogue", "count", "demand", "draws")
 
     def __init__(
         self,
@@ -30,6 +30,7 @@ class Reading:
     ) -> None:
         """`count` is given the reason why Pillow did some work, or None for a JPEG that went the fast way."""
         self.allocate, self.count, self.catalogue, self.demand = allocate, count, catalogue, demand
+        self.draws: Any = None  # `random_steps` keeps its tensors here.
         self._images: list[weakref.ref[Image.Image]] = []
 
     def track(self, image: Image.Image) -> None:

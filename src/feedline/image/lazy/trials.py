@@ -30,7 +30,7 @@ _PASS_ORDERS: tuple[PassOrder, ...] = (
 # These lie on both sides of each edge of that rule, and shrink or stretch each side.
 _RESIZES = ((61, 39), (61, 38), (80, 58), (80, 62), (17, 11), (66, 9), (WIDTH, 30), (30, HEIGHT))
 _FILTERS = ("NEAREST", "BOX", "BILINEAR", "HAMMING", "BICUBIC", "LANCZOS")
-_AMOUNTS = (0.37, 1.83, -0.4)
+_AMOUNTS = (0.37, 1.83, -0.4, 0.6, 1.1)  # The last two show whether Pillow fuses a multiplication and an addition.
 _TABLE = [(level * 37 + 11) % 256 for level in range(768)]
 
 # These are the arguments that follow the image, for the name of each function that is replaced.
