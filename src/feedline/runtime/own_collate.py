@@ -4,6 +4,7 @@ Fresh pages cost several times as much as filling them. So `torch.stack`, `torch
 `out=` from the pool, wherever that is sure to give the same tensor. Any other call is left as it is.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -72,8 +73,11 @@ class _Pooling(TorchFunctionMode):
             shape, dtype, fill = plan
             size = math.prod(shape) * dtype.itemsize
             if size >= _SMALLEST_POOLED and torch.get_default_device().type == "cpu":
-                self.pooled_bytes += size
-                return fill(self._allocate(shape, dtype))
+                # `out=` is refused under vmap and the like. A real error comes again from the plain call.
+                with contextlib.suppress(RuntimeError):
+                    result = fill(self._allocate(shape, dtype))
+                    self.pooled_bytes += size
+                    return result
         return func(*args, **kwargs)
 
 

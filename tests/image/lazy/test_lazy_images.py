@@ -99,7 +99,11 @@ def test_what_the_datasets_library_does_stays_lazy(lazy):
         (encoded(progressive=True), view, "the JPEG is progressive"),
         (encoded(mode="CMYK"), view, "the JPEG is in CMYK"),
         (encoded(size=(9, 9)), view, operations.TINY),
-        (encoded(), lambda image: image.thumbnail((40, 40)), "draft() or thumbnail() changed how the JPEG is decoded"),
+        (
+            encoded(),
+            lambda image: image.thumbnail((40, 40)),
+            "draft(), thumbnail() or other code changed how the JPEG is decoded",
+        ),
         (encoded(), lambda image: image.load()[0, 0], "the code uses what load() returns"),
     ],
     ids=range(6),

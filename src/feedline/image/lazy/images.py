@@ -4,11 +4,10 @@ import contextlib
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.data import IterableDataset
 
 from feedline.image.extension import native_missing
 from feedline.image.seek_cache import SeekStore
@@ -101,10 +100,11 @@ def seek_namespace(dataset: Any) -> str:
         if not hasattr(inner, "__dict__"):
             break
         dataset = inner
-    length = None
-    if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset):
-        with contextlib.suppress(Exception):  # torch does not need the length if it is given a sampler.
-            length = len(dataset)
+    # The dataset's own `__len__` may do anything, so its longest list stands in for its length.
+    lists = [
+        each for each in (dataset, *getattr(dataset, "__dict__", {}).values()) if type(each) in (list, tuple, range)
+    ]
+    length = max(map(len, lists), default=None)
     # The module is left out, because a script's is `__main__` but `__mp_main__` in a spawned worker.
     return f"dataset:{type(dataset).__qualname__}:{length}"
 

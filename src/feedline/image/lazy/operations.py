@@ -96,7 +96,7 @@ def load_lazily(reading: Reading, image: ImageFile.ImageFile) -> str | None:
     if mode not in MODES:
         return f"the JPEG is in {mode}"
     if not pillow_internals.is_plain_decode(image):
-        return "draft() or thumbnail() changed how the JPEG is decoded"
+        return "draft(), thumbnail() or other code changed how the JPEG is decoded"
     if "progressive" in image.info:
         return "the JPEG is progressive"
     if not _is_manageable(width, height):

@@ -6,6 +6,7 @@ They come in groups, so that a batch without images pays only for `FILE_LOAD`, w
 
 import dis
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -27,6 +28,7 @@ from feedline.image.lazy.trials import Operation
 Patch = tuple[Any, str, Any, Any]
 
 _POP_TOP = bytes([dis.opmap["POP_TOP"]])
+_TRUSTED = ("torch.", "torchvision.", __name__)
 _lock = threading.RLock()
 
 
@@ -34,7 +36,8 @@ class PatchGroup:
     """Patches that are in place while they have users. They are made at their first use, which runs their trials."""
 
     def __init__(self, make: Callable[[], Iterator[Patch | None]]) -> None:
-        self._make, self._users = make, 0
+        self._make = make
+        self._users: set[object] = set()
         self._patches: list[Patch] | None = None
 
     def prepare(self) -> list[Patch]:
@@ -46,24 +49,46 @@ class PatchGroup:
                     self._patches = patches
         return self._patches
 
-    def acquire(self) -> None:
+    def acquire(self, user: object) -> None:
+        """Both this and `release` may be repeated, so that a Ctrl-C in the middle of either does no lasting harm."""
         patches = self.prepare()
         with _lock:
-            self._users += 1
+            self._users.add(user)
             # What somebody else has replaced is left alone, both here and in `release`.
-            for owner, name, stock, replacement in patches if self._users == 1 else ():
+            for owner, name, stock, replacement in patches:
                 if _own(owner, name) is stock:
                     setattr(owner, name, replacement)
 
-    def release(self) -> None:
+    def release(self, user: object) -> None:
         with _lock:
-            self._users -= 1
-            for owner, name, stock, replacement in self.prepare() if self._users == 0 else ():
+            self._users.discard(user)
+            for owner, name, stock, replacement in () if self._users else self._patches or ():
                 if _own(owner, name) is replacement:
                     if stock is None:
                         delattr(owner, name)
                     else:
                         setattr(owner, name, stock)
+
+
+def is_torchvision_unchanged() -> bool:
+    """Tell whether the code that Feedline would skip is still torchvision's. A script may replace it at any time."""
+    return all(_is_stock(getattr(owner, name), _TRUSTED) for owner, name in _skipped_in_torchvision())
+
+
+@functools.cache
+def _skipped_in_torchvision() -> list[tuple[Any, str]]:
+    from torchvision import transforms as v1
+    from torchvision.transforms import v2
+
+    from feedline.image.translate.from_torchvision import POINTWISE, Preset
+
+    functions = ("to_tensor", "pil_to_tensor", "to_image", "normalize", "convert_image_dtype", "to_dtype")
+    classes = (v1.Compose, v2.Compose, v1.RandomResizedCrop, v1.RandomHorizontalFlip, Preset, *POINTWISE)
+    places = [
+        *itertools.product((v1.functional, v2.functional), (*functions, "get_dimensions")),
+        *itertools.product(classes, ("__call__", "forward")),
+    ]
+    return [(owner, name) for owner, name in places if hasattr(owner, name)]
 
 
 def guards_pixels() -> bool:

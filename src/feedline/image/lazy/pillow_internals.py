@@ -12,6 +12,7 @@ IM_PROPERTY: Any = vars(Image.Image).get("im")
 STORAGE = "im" if IM_PROPERTY is None else "_im"
 _PILLOWS_PIXELS = type(Image.new("L", (1, 1)).im)
 _BLANK = vars(Image.Image())
+_LOADING_STEPS, _LOADING_MODULES = ("load_prepare", "load_read", "load_end"), ("PIL.ImageFile", "PIL.JpegImagePlugin")
 
 
 def held_pixels(image: Image.Image) -> LazyPixels | None:
@@ -73,6 +74,8 @@ def is_plain_decode(image: JpegImageFile) -> bool:
     """Tell whether `load` would decode the whole file as it is, which `draft` or the user's code may have changed."""
     whole = ("jpeg", (0, 0, *image.size), 0, (image.mode, ""))
     attributes = image.__dict__
+    if any(getattr(getattr(image, name), "__module__", None) not in _LOADING_MODULES for name in _LOADING_STEPS):
+        return False
     return image.tile == [whole] and not image.decoderconfig and attributes[STORAGE] is None
 
 

@@ -89,7 +89,7 @@ class _Scope:
         # If this is interrupted, the patches stay, so that the remaining lazy images still work.
         self._scopes.had_lazy_images = self._reading is not None and self._reading.finish()
         for group in self._held:
-            group.release()
+            group.release(self)
         if self._scopes.had_lazy_images:
             self._scopes.batches_without_files = 0
             self._scopes.sync()
@@ -113,11 +113,12 @@ class _Scope:
                 current.reading = self._reading = self._scopes.new_reading()
 
     def _acquire(self, group: PatchGroup) -> None:
-        group.acquire()
         self._held.append(group)
+        group.acquire(self)
 
 
 def _groups() -> list[PatchGroup]:
     groups = [patches.IMAGE_LOAD, patches.PILLOW]
     # A script that does not use torchvision should not have to wait for its import.
-    return [*groups, patches.TORCHVISION] if "torchvision.transforms" in sys.modules else groups
+    has_torchvision = "torchvision.transforms" in sys.modules and patches.is_torchvision_unchanged()
+    return [*groups, patches.TORCHVISION] if has_torchvision else groups
