@@ -40,7 +40,7 @@ class ScalarDraws:
 
 def run_step(draws: ScalarDraws, step: Any, image: Image.Image) -> Any:
     """`step` must be of one of the types in `STEPS`."""
-    kind = type(step)
+    kind: Any = type(step)
     if is_altered(step) or torch.get_default_dtype() is not torch.float32:
         return None
     if torch.overrides.has_torch_function_unary(image) or not _passes(
