@@ -1,5 +1,6 @@
 PYTHON ?= python3
 WERROR ?= OFF
+DEVICE ?= cuda
 # Without cached bytecode, each of the many processes that the tests start would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -19,7 +20,7 @@ COMPILE_BYTECODE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 # A file stays on one worker, so that its fixtures are built once. torch's idle threads must not spin beside the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install test-packages seaweedfs old-pillows demo test test-slow lint format fuzz races
+.PHONY: install test-packages seaweedfs old-pillows demo test test-slow gpu lint format fuzz races
 
 # With --jobs, the extension compiles while torch unpacks.
 install: $(DEV_TOOLS) $(EXTENSION)
@@ -42,6 +43,14 @@ test: install test-packages
 
 test-slow: install test-packages seaweedfs old-pillows
 	$(PYTEST) -m slow
+
+# This needs no network once `make install` has run. DEVICE=cpu tries the same code at a tiny size, without a GPU.
+# The first line is there because the tests would skip without a GPU, and so pass.
+gpu: install
+	$(BIN)/python -c 'import torch; torch.ones(1, device="$(DEVICE)")'
+	$(BIN)/python -m pytest tests/runtime/test_gpu_delivery.py tests/integration/test_device_job.py
+	$(BIN)/python benchmarks/gpu.py $(PHOTOS) --device $(DEVICE) \
+		$(if $(filter cpu,$(DEVICE)),--batch-size 2 --files 32 --seconds 0.2 --rounds 1)
 
 # For example: make fuzz TARGETS=jpeg FUZZ_SECONDS=1200
 fuzz: install
