@@ -43,7 +43,7 @@ def loader(root: Path, options: argparse.Namespace, threads: int | None = None) 
 
 def ready_made(_: Path, options: argparse.Namespace) -> Iterable[Any]:
     images = torch.randn(options.batch_size, 3, 224, 224).to(options.device, memory_format=torch.channels_last)
-    return itertools.repeat((images, torch.zeros(options.batch_size, dtype=torch.int64, device=options.device)))
+    return itertools.repeat((images, torch.randint(1000, (options.batch_size,)).to(options.device)))
 
 
 FEEDERS = {
