@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from feedline.sources.folder import ImageFolder
     from feedline.sources.mixtures import Mix, Weighted
     from feedline.sources.tars import Tars
+    from feedline.sources.text import Tokens
     from feedline.stream.redis import RedisStream
     from feedline.stream.smartredis import SmartRedisList
     from feedline.stream.writer import StreamWriter
@@ -53,6 +54,7 @@ __all__ = [
     "StreamError",
     "StreamWriter",
     "Tars",
+    "Tokens",
     "Topology",
     "Weighted",
     "WorkerError",
@@ -78,6 +80,7 @@ _HOMES = {
     "SmartRedisList": "stream.smartredis",
     "StreamWriter": "stream.writer",
     "Tars": "sources.tars",
+    "Tokens": "sources.text",
     "Topology": "ranks.topology",
     "Weighted": "sources.mixtures",
     "broadcast": "runtime.broadcast",

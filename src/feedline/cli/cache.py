@@ -17,6 +17,7 @@ KINDS = {
     "seek": cache.SEEK_CACHE,
     "listings": cache.LISTING_CACHE,
     "shards": cache.SHARD_CACHE,
+    "documents": cache.DOCUMENT_CACHE,
     "remote": cache.REMOTE_CACHE,
 }
 _LOCK_SECONDS = 5.0

@@ -46,6 +46,7 @@ LISTING_CACHE = CacheFolder(
 SHARD_CACHE = CacheFolder(
     "tars-v1", "the members of tar shards", rf"{_KEY}(-\d+)?\.(pages|lock)|{_KEY}\.shard|{_SHORT_KEY}\.manifest"
 )
+DOCUMENT_CACHE = CacheFolder("documents-v1", "where documents begin in token files", rf"{_KEY}\.(npy|lock)")
 REMOTE_CACHE = CacheFolder("objects-v1", "pages of remote shards, up to cache_bytes", rf"{_KEY}-\d+\.page")
 REMOTE_USAGE_FILE = "ledger"  # This file in REMOTE_CACHE counts the bytes that the pages take.
 

@@ -1,0 +1,163 @@
+"""Finds the token files that a pattern names, and reads them as one run of tokens. No file is kept open."""
+
+import bisect
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.errors import ConfigError, warn
+from feedline.sampling.permutation import Indices
+from feedline.sources.protocol import digest
+from feedline.sources.text.formats import TokenFile, open_token_file
+from feedline.sources.text.indexes import table_bounds
+from feedline.storage import ByteRanges, Storage, StoredObject, shown
+from feedline.util.threads import in_order
+
+PARALLEL_REQUESTS = 32
+_IN_FOLDER = "*.bin"
+# A file with one of these endings describes a token file, whose name has the other ending in its place.
+_INDEXES = {".idx": ".bin", ".index": ""}
+_SIDECARS = (*_INDEXES, ".meta.json", ".metadata", ".loss", ".csv.gz")
+_TABLE_BYTES_AT_OPEN = 1 << 20  # Tables must be read whole, so only this much of them is checked at the start.
+
+
+class TokenFiles:
+    def __init__(self, storage: Storage, pattern: Any, dtype: np.dtype[Any] | None) -> None:
+        self.storage = storage
+        listed = _expand(storage, pattern)
+        beside = partial(_beside, storage, {each.url: each for each in listed})
+        found = _token_files_among(listed, beside)
+        self.is_remote = any(each.is_remote for each in found)
+
+        def open_one(stored: StoredObject) -> TokenFile:
+            return open_token_file(storage, stored, partial(beside, stored), dtype)
+
+        # The first is opened alone, so that a missing dtype or a denied request fails only once.
+        opened = [open_one(found[0])]
+        rest = found[1:]
+        opened += (
+            in_order(open_one, rest, PARALLEL_REQUESTS, "feedline-open") if self.is_remote else map(open_one, rest)
+        )
+        self.files = [file for file in opened if file.tokens]
+        if not self.files:
+            raise ConfigError(f"There are no tokens in {len(found):,} file(s), starting with {found[0].url}.")
+        self.starts = [0, *itertools.accumulate(file.tokens for file in self.files)]
+        self.tokens = self.starts[-1]
+        self.fingerprint = digest(*(f"{file.tokens} {file.dtype.itemsize} {file.head}" for file in self.files))
+        self._check_tables()
+        _warn_of_joined_splits(found)
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """Return these tokens in their stored dtype, or as int64 if they span files."""
+        parts = []
+        for number, first, last in self._pieces(start, stop):
+            file = self.files[number]
+            parts.append(np.frombuffer(self.storage.read(file.stored, first, last), file.dtype))
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.int64), *parts], dtype=np.int64)
+
+    def byte_ranges(self, spans: Iterable[tuple[int, int]]) -> list[ByteRanges]:
+        """Say where the remote bytes of each span of tokens are."""
+        numbers: dict[int, int] = {}
+        found = [
+            (row, numbers.setdefault(number, len(numbers)), first, last)
+            for row, span in enumerate(spans)
+            for number, first, last in self._pieces(*span)
+            if self.files[number].stored.is_remote
+        ]
+        objects = [self.files[number].stored for number in numbers]
+        return [ByteRanges(self.storage, objects, *np.array(found, np.int64).reshape(-1, 4).T)]
+
+    def number_at(self, token: int) -> int:
+        """Return the number of the file that holds this token."""
+        return min(bisect.bisect_right(self.starts, token), len(self.files)) - 1
+
+    def describe(self, token: int) -> str:
+        number = self.number_at(token)
+        return f"from token {token - self.starts[number]:,} of {self.files[number].stored.url}"
+
+    def bounds_of(self, file: TokenFile) -> Indices:
+        """Return the bounds of all of a file's documents, from its index or its table."""
+        if file.index is not None:
+            return file.index.bounds(0, file.index.count)
+        assert file.table is not None
+        return table_bounds(self.storage, file.table, file.stored, file.dtype)
+
+    def cache_key(self) -> str:
+        """Return a text that changes whenever any file or index is written again."""
+        return "".join(
+            f"{file.stored.key}{file.dtype.str}{(file.index.stored if file.index else file.table or file.stored).key}"
+            for file in self.files
+        )
+
+    def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Yield a file's number and a range of its bytes, for each file that has some of these tokens."""
+        number = self.number_at(start)
+        while start < stop:
+            file, base, end = self.files[number], self.starts[number], min(stop, self.starts[number + 1])
+            width = file.dtype.itemsize
+            yield number, file.offset + (start - base) * width, file.offset + (end - base) * width
+            number, start = number + 1, end
+
+    def _check_tables(self) -> None:
+        left = _TABLE_BYTES_AT_OPEN
+        for file in self.files:
+            if file.table is not None and (cost := max(file.table.size, 1 << 14)) <= left:
+                left -= cost
+                self.bounds_of(file)
+
+
+def _expand(storage: Storage, pattern: Any) -> list[StoredObject]:
+    """Expand a pattern in which any name may be a prefix without its `.bin`, as Megatron takes them."""
+    names = list(pattern) if isinstance(pattern, Iterator) else pattern
+    try:
+        return storage.expand(names, _IN_FOLDER)
+    except ConfigError:
+        if isinstance(names, str | os.PathLike):
+            with contextlib.suppress(ConfigError):
+                return storage.expand(f"{os.fspath(names)}.bin", _IN_FOLDER)
+        elif isinstance(names, list | tuple) and names and all(isinstance(each, str | os.PathLike) for each in names):
+            found = in_order(partial(_expand, storage), names, PARALLEL_REQUESTS, "feedline-find")
+            return list(itertools.chain.from_iterable(found))
+        raise
+
+
+def _beside(
+    storage: Storage, listed: Mapping[str, StoredObject], stored: StoredObject, old: str, new: str
+) -> StoredObject | None:
+    url = stored.url.removesuffix(old) + new
+    if url in listed or (stored.address != shown(stored.address) and "?" in stored.address):
+        return listed.get(url)  # A signed URL is good for one object, so its index has to be listed too.
+    return storage.find(stored.address.removesuffix(old) + new)
+
+
+def _token_files_among(listed: list[StoredObject], beside: Any) -> list[StoredObject]:
+    """Leave out the files that describe others. An index that is listed without its tokens stands for them."""
+    urls, found = {each.url for each in listed}, []
+    for stored in listed:
+        ending = os.path.splitext(stored.url)[1]
+        if not stored.url.endswith(_SIDECARS):
+            found.append(stored)
+        elif ending in _INDEXES and (url := stored.url.removesuffix(ending) + _INDEXES[ending]) not in urls:
+            if (data := beside(stored, ending, _INDEXES[ending])) is None:
+                raise ConfigError(f"{stored.url} is an index, but its tokens, {url}, are missing; copy them too.")
+            found.append(data)
+    if not found:
+        raise ConfigError(f"{listed[0].url} describes a token file; pass that file itself.")
+    return found
+
+
+def _warn_of_joined_splits(found: list[StoredObject]) -> None:
+    names = [os.path.basename(each.url) for each in found]
+    training, held_out = (
+        next(filter(re.compile(rf"(?<![a-z])({words})(?![a-z])").search, names), None)
+        for words in ("train", "val|valid|validation|test")
+    )
+    if training and held_out and training != held_out:
+        warn(f"{training} and {held_out} are read as one dataset; to keep them apart, give each a pattern of its own.")
