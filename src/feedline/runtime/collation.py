@@ -2,7 +2,9 @@
 
 import copy
 import enum
+import uuid
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from numbers import Number
 from types import ModuleType
 from typing import Any
 
@@ -10,14 +12,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, SampleError
 from feedline.image.lazy import Allocate
 from feedline.runtime.buffers import Buffers
+from feedline.runtime.mismatches import first_mismatch, warn_of_dropped_keys
 from feedline.runtime.own_collate import is_row_major
 from feedline.util.torch_internals import collate, collate_tensor_fn, default_collate_fn_map
 
 _LARGEST_UNPOOLED = 1 << 17
 _OPAQUE = (str, bytes, Sequence, Mapping, np.ndarray, torch.Tensor, enum.Enum, Image.Image, ModuleType, BaseException)
+_VALUES = (Number, uuid.UUID)  # The attributes of these are their insides, and not fields.
 
 
 def stacker(allocate: Allocate) -> Callable[..., torch.Tensor]:
@@ -75,7 +79,26 @@ def default_collator(allocate: Allocate) -> Callable[[Sequence[Any]], Any]:
         Image.Image: _refuse_images,
         _PlainObject: _collate_objects,
     }
-    return lambda samples: collate(samples, collate_fn_map=rules)
+
+    def collate_samples(samples: Sequence[Any]) -> Any:
+        try:
+            batch = collate(samples, collate_fn_map=rules)
+        except _HasImages:
+            raise ConfigError(
+                "The samples hold PIL images, which cannot be batched; end the transform with ToTensor()"
+            ) from None
+        except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
+            if not isinstance(samples, list) or (mismatch := first_mismatch(samples, attributes)) is None:
+                raise
+            raise (ConfigError if isinstance(error, ConfigError) else SampleError)(mismatch) from error
+        warn_of_dropped_keys(samples)
+        return batch
+
+    return collate_samples
+
+
+class _HasImages(Exception):
+    """No other mismatch matters as much as this one."""
 
 
 class _HasAttributes(type):
@@ -95,19 +118,25 @@ def _collate_objects(objects: Sequence[Any], *, collate_fn_map: Any) -> Any:
     return with_attributes(objects[0], fields)
 
 
-def _collate_none(values: Sequence[Any], *, collate_fn_map: Any) -> None:
-    if any(value is not None for value in values):
+def _collate_none(values: Sequence[Any], *, collate_fn_map: Any) -> Any:
+    if all(value is None for value in values):
+        return None
+    if not all(isinstance(value, str | bytes | None) for value in values):
         raise ConfigError("Some samples have None where others have a value; pass a collate_fn that handles that")
+    return values  # torch does the same if the first row has the text.
 
 
 def _refuse_images(images: Sequence[Any], *, collate_fn_map: Any) -> None:
-    raise ConfigError("The samples hold PIL images, which cannot be batched; end the transform with ToTensor()")
+    raise _HasImages
 
 
 def attributes(value: Any) -> dict[str, Any]:
     """Return the fields of a dataclass or plain object. Anything else has none."""
     kind = type(value)
     if isinstance(value, _OPAQUE) or callable(value) or kind.__module__.startswith(("pathlib", "builtins")):
+        return {}
+    # SciPy's sparse matrices and pandas' tables have this priority.
+    if isinstance(value, _VALUES) or hasattr(kind, "__array_priority__"):
         return {}
     slots = (name for base in kind.__mro__ for name in _slots(base) if not name.startswith("__"))
     return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
