@@ -5,11 +5,12 @@ The first byte chooses which. The rest is laid over the manifest or the page by 
 
 import functools
 import itertools
+import warnings
 import zlib
 
 from tar_target import archive
 
-from feedline import FeedlineError, Tars
+from feedline import FeedlineError, FeedlineWarning, Tars
 from feedline.sources.tars.format import pack_manifest, unpack_manifest
 from feedline.sources.tars.published import publish
 from feedline.storage import Storage
@@ -24,7 +25,7 @@ def _published(scratch):
     members = [
         (f"{text}.{end}", str(value).encode()) for text, n in _SAMPLES for end, value in [("txt", text), ("cls", n)]
     ]
-    (scratch / "0.tar").write_bytes(archive(members))
+    (scratch / "0.tar").write_bytes(archive(members[::2] + members[1::2]))
     storage = Storage(None, 0)
     (summary,) = publish(storage, storage.expand(scratch / "0.tar"), str(scratch / "index"), None, iter, False)
     pages = scratch / "index" / f"{summary.table}.pages"
@@ -46,7 +47,12 @@ def check(data, scratch):
     if way == _DAMAGED_MANIFEST:
         manifest = _masked(manifest, mask)
     elif way == _FORGED_MANIFEST:
-        manifest = manifest[:_MAGIC_BYTES] + zlib.compress(_masked(zlib.decompress(manifest[_MAGIC_BYTES:]), mask))
+        first, magic, sets = manifest[_MAGIC_BYTES:].partition(b"FLSETS02")
+        first, sets = zlib.decompress(first), zlib.decompress(sets)
+        forged = _masked(first + sets, mask)
+        manifest = (
+            manifest[:_MAGIC_BYTES] + zlib.compress(forged[: len(first)]) + magic + zlib.compress(forged[len(first) :])
+        )
     else:
         page = _masked(page, mask)[: len(page)]
         if way == _FORGED_PAGE:
@@ -57,6 +63,9 @@ def check(data, scratch):
     try:
         source = Tars(scratch / "0.tar", fields=("txt", "cls"), index=scratch / "index")
         found = [source[index] for index in range(min(len(source), 3))], source.targets.tolist()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FeedlineWarning)
+            Tars(scratch / "0.tar", index=scratch / "index")  # The default fields come from the manifest.
     except FeedlineError:
         return False
     assert way in (_FORGED_MANIFEST, _FORGED_PAGE) or found == (_SAMPLES, [3, 5])

@@ -23,6 +23,7 @@ def archive(members, kind=tarfile.PAX_FORMAT):
 def seeds():
     for kind in tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT:
         yield archive([("a.txt", b"text"), ("a.cls", b"7")], kind)
+        yield archive([("a.txt", b"text"), ("b.cls", b"1"), ("a.cls", b"7.0"), ("b.cls", b"2")], kind)
         yield archive([("é" * 40 + "/" + "b" * 60 + ".bin", bytes(range(256)) * 5)], kind)
         yield archive([("d", b"", tarfile.DIRTYPE), ("d/l.txt", b"", tarfile.SYMTYPE), ("d/e.txt", b"")], kind)
 
@@ -56,10 +57,14 @@ def check(data, scratch):
     except ConfigError:
         return False
     theirs = _tarfiles_places(data)
+    starts = []
     for sample in range(summary.samples):
         page = pages[sample // PAGE_SAMPLES * summary.page_bytes :]
-        for member in members_in(page, sample % PAGE_SAMPLES):
+        members = members_in(page, sample % PAGE_SAMPLES)
+        starts += [member.start for member in members]
+        for member in members:
             start = member.start + member.header_bytes
             assert start + member.size <= summary.end <= len(data)
             assert member.is_sparse or theirs is None or (start, member.size) in theirs
+    assert len(starts) == len(set(starts))  # No member is in two samples.
     return True

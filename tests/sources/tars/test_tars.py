@@ -115,7 +115,7 @@ def test_members_are_decoded_by_their_extension(tmp_path):
     }
 
 
-@pytest.mark.parametrize(("other", "photo"), [("png", "jpg"), ("depth.png", "rgb.jpg"), ("aux.jpg", "png")])
+@pytest.mark.parametrize(("other", "photo"), [("png", "jpg"), ("depth.png", "rgb.jpg"), ("mask.png", "png")])
 def test_the_photo_is_the_main_image_whatever_comes_before_it(tmp_path, other, photo):
     shard = write_tar(tmp_path / "a.tar", {f"0.{other}": jpeg(0), f"0.{photo}": jpeg(1)})
     sample = Tars(shard, lambda image: "transformed")[0]
@@ -180,7 +180,7 @@ SECOND = SOUND.index(b"000001.jpg")
         (SOUND + SOUND, "more members follow.*tar -A"),
         (tar_bytes([("a.cls", 1), ("a.CLS", 2)]), "two .cls members.*in member 'a.CLS'"),
         (tar_bytes({"é.cls": 1}).replace(b" path=", b" path "), "PAX header.*before any member"),
-        (b"<html>" * 200, "before any member"),
+        (b"words " * 200, "before any member"),
         (b"", "cut short, at 0 bytes"),
     ],
     ids=range(10),
@@ -220,6 +220,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*Reading a sample that lacks")
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("fields", [None, {"x": "jpg;png", "y": "cls"}], ids=["threads", "processes"])
 def test_a_bad_sample_is_named_or_replaced(tmp_path, caplog, fault, fields):

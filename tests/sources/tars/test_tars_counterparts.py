@@ -16,7 +16,7 @@ from support.shards import jpeg, tar_bytes, write_tar
 from torchvision import transforms as T
 
 import feedline
-from feedline.sources.tars.scanning import read_header
+from feedline.sources.tars.headers import read_header
 
 
 def theirs(paths, *decoding):
@@ -73,6 +73,14 @@ def test_shards_of_gnu_tar(tmp_path, gnu_tar, format):
     assert_alike([tmp_path / "0.tar"], len(keys), ["jpg", "cls"])
 
 
+def test_a_shard_in_directory_order_has_the_samples_of_a_sorted_one(tmp_path, gnu_tar):
+    root = write_files(tmp_path / "files", [f"{n:03}" for n in range(30)])
+    gnu_tar("-cf", tmp_path / "plain.tar", "-C", root, ".")
+    gnu_tar("-cf", tmp_path / "sorted.tar", "--sort=name", "-C", root, ".")
+    plain = sorted(feedline.Tars(tmp_path / "plain.tar"), key=lambda sample: sample[1])
+    assert plain == list(feedline.Tars(tmp_path / "sorted.tar"))
+
+
 def test_joined_shards_with_a_label_and_global_headers(tmp_path, gnu_tar):
     root = write_files(tmp_path / "files", ["a", "b"])
     gnu_tar("-cf", tmp_path / "0.tar", "--label=set.v1", "-C", root, "a.cls", "a.jpg")
@@ -127,11 +135,14 @@ NAMES = st.tuples(FOLDERS, st.sampled_from(["a", "b", "__c"]), st.sampled_from([
 def test_members_are_grouped_as_webdataset_groups_them(tmp_path_factory, sizes, format):
     members = {"first.x": b"", **{name: bytes([n]) * size for n, (name, size) in enumerate(sizes.items())}}
     path = write_tar(tmp_path_factory.mktemp("grouped") / "0.tar", members, format)
-    expected = theirs([path])
-    assert len(feedline.Tars(path)) == len(expected)
-    for index, sample in enumerate(expected):
-        del sample["__url__"]
-        sample.pop("__local_path__", None)
+    expected = {}
+    for part in theirs([path]):  # webdataset joins only neighbours.
+        del part["__url__"]
+        part.pop("__local_path__", None)
+        expected.setdefault(part["__key__"], {}).update(part)
+    keys = list(feedline.Tars(path, fields="__key__"))
+    assert sorted(keys) == sorted(expected)
+    for index, sample in enumerate(map(expected.get, keys)):
         assert feedline.Tars(path, fields={name: name for name in sample})[index] == sample
 
 

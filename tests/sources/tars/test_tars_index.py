@@ -245,7 +245,17 @@ def test_a_published_index_that_does_not_fit_says_what_to_run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"end": 10**6}, {"samples": 10**12}, {"samples": "2"}, {"page_bytes": 10**12}, {"table": "../x"}]
+    "change",
+    [
+        {"end": 10**6},
+        {"samples": 10**12},
+        {"samples": "2"},
+        {"page_bytes": 10**12},
+        {"table": "../x"},
+        {"extension_sets": [["jpg", 2]]},
+        {"extension_sets": [[["jpg"], 0]]},
+        {"extension_sets": [3]},
+    ],
 )
 def test_a_manifest_that_no_scan_could_give_is_refused(tmp_path, change):
     manifest = publish(shards := write_shards(tmp_path, (2,)), tmp_path / "index") / "tars.manifest"
@@ -297,7 +307,7 @@ def test_only_the_needed_part_of_a_remote_index_is_fetched_and_only_once(tmp_pat
         assert server.bytes_sent(".pages") == size
 
 
-def test_the_first_releases_index_is_still_read_and_written(tmp_path, scanned):
+def test_the_first_releases_index_is_still_read_and_its_pages_still_written(tmp_path, scanned):
     shards = [GOLDEN / "photos.tar", GOLDEN / "more.tar"]
     dataset = Tars(shards, augment(), index=GOLDEN / "index")
     with Loader(dataset, 3, num_workers=0) as loader:
@@ -310,7 +320,34 @@ def test_the_first_releases_index_is_still_read_and_written(tmp_path, scanned):
     storage, record = Storage(), feedline._native.Catalogue().entry_for
     summaries = published.publish(storage, storage.expand(shards), str(tmp_path), record, iter, False)
     stored = unpack_manifest((GOLDEN / "index/tars.manifest").read_bytes())
-    placeless = [each._replace(name=Path(each.name).name, scanned="") for each in summaries]
+    placeless = [each._replace(name=Path(each.name).name, scanned="", extension_sets=[]) for each in summaries]
     assert unpack_manifest(pack_manifest(placeless)) == stored
     for path in GOLDEN.glob("index/*.p*"):
         assert (tmp_path / path.name).read_bytes() == path.read_bytes()
+
+
+def test_an_index_of_version_2_is_still_read_and_written(tmp_path, scanned):
+    golden = TESTS / "golden" / "tars-v2"
+    assert list(Tars(golden / "apart.tar", index=golden / "index")) == [
+        {"__key__": "a", "cls": 1, "txt": "one"},
+        {"__key__": "b", "cls": 2, "txt": "two"},
+    ]
+    assert scanned() == []
+    publish(golden / "apart.tar", tmp_path)
+    (made,), (stored,) = (
+        unpack_manifest((each / "tars.manifest").read_bytes()) for each in (tmp_path, golden / "index")
+    )
+    assert made._replace(name="apart.tar", scanned="") == stored
+
+
+@pytest.mark.parametrize("names", ["a.txt a.cls b.txt b.cls", "a.txt b.txt a.cls b.cls"], ids=["neighbours", "apart"])
+def test_a_cached_index_of_version_1_is_replaced_only_if_it_may_be_wrong(tmp_path, cache, scanned, names):
+    path = write_tar(tmp_path / "0.tar", dict.fromkeys(names.split(), 1))
+    Tars(path)
+    first = [name[2:] for name in names.split()[:2] if name[0] == "a"]
+    for file in [*cache.rglob("*.manifest"), *cache.rglob("*.shard")]:
+        old = [each._replace(first_extensions=first) for each in unpack_manifest(file.read_bytes())]
+        file.write_bytes(pack_manifest(old).partition(b"FLSETS02")[0])
+    scanned()
+    assert list(Tars(path)) == [{"__key__": key, "txt": "1", "cls": 1} for key in "ab"]
+    assert scanned() == (["0.tar"] if first == ["txt"] else [])

@@ -19,13 +19,16 @@ from feedline.image.translate.recognize import Transform, check_callable
 from feedline.sampling.permutation import Indices
 from feedline.sources.images import EncodedImageReader
 from feedline.sources.protocol import Field, Layout, RangeFinder, Reader, Run, Source
-from feedline.sources.tars.fields import Choice, Fields
+from feedline.sources.tars.default_fields import default_fields
+from feedline.sources.tars.fields import Choice, Decoder, Fields
 from feedline.sources.tars.format import NO_VALUE, PAGE_SAMPLES, kind_of, values_in
-from feedline.sources.tars.index import Index, OwnIndex
+from feedline.sources.tars.index import Index, OwnIndex, find_shards
+from feedline.sources.tars.masks import warn_if_left_behind, with_masks
 from feedline.sources.tars.published import PublishedIndex
 from feedline.sources.tars.samples import Samples, Span
 from feedline.storage import ByteRanges, Storage, StoredObject
 from feedline.util.threads import cached_property
+from feedline.util.timing import TRANSFORM, spent_on
 
 _Path = str | os.PathLike[str]
 
@@ -33,12 +36,16 @@ _PAGES_AT_ONCE = 1024
 
 
 class Tars(Source):
-    """The samples of plain tar shards: neighbouring members whose names agree up to the first dot.
+    """The samples of plain tar shards: a shard's members whose names agree up to the first dot.
 
     `pattern` is a path or URL, a glob, a brace range, or a list of these. `fields` names members by extension, as a
     tuple or a dict; by default, images with a `.cls` give (image, label), and other shards a dict of their members.
-    `transform` gets the first image. `index` is where `feedline index --publish` has put the shards' index.
+    `transform` gets the first image, and `sample_transform` then gets the whole sample, with other images as masks.
+    `decode` maps extensions to functions of a member's bytes. `index` is where `feedline index --publish` has put the
+    shards' index.
     """
+
+    sample_transform: Transform | None = None  # The pickles of an earlier release lack this.
 
     def __init__(
         self,
@@ -46,15 +53,17 @@ class Tars(Source):
         transform: Transform | None = None,
         *,
         fields: str | Sequence[str] | Mapping[str, str] | None = None,
+        sample_transform: Transform | None = None,
+        decode: Mapping[str, Decoder] | None = None,
         index: _Path | None = None,
         cache_bytes: float = 0,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        check_callable(transform=transform)
-        self.transform = transform
+        check_callable(transform=transform, sample_transform=sample_transform)
+        self.transform, self.sample_transform = transform, sample_transform
         chosen = None if fields is None else Fields.chosen(fields)
         storage = Storage(storage_options, cache_bytes)
-        shards = storage.expand(pattern)
+        shards = find_shards(storage, pattern)
         self._samples = Samples(OwnIndex(storage, shards) if index is None else PublishedIndex(storage, shards, index))
         summaries = self._samples.index.summaries
         if linked := [(shard.url, each.links) for shard, each in zip(shards, summaries, strict=True) if each.links]:
@@ -68,13 +77,16 @@ class Tars(Source):
                 "files named <key>.<extension>."
             )
         self._first = next(summary for summary in summaries if summary.samples)
-        self._fields = chosen or Fields.usual_for(self._first)
+        self._fields = (chosen or default_fields(summaries)).decoded_by({} if decode is None else decode)
+        warn_if_left_behind(self._fields, transform)
 
     @cached_property
     def targets(self) -> Indices:
         """Each sample's first whole-number field, or else its `.cls`. It is made on first use, from the index alone."""
         label = next((choice for choice in self._fields.choices if choice.is_number), None)
-        if label is None and "cls" not in self._first.extensions:
+        if label is None and any(choice.decoder and "cls" in choice.extensions for choice in self._fields.choices):
+            raise AttributeError("These shards have no targets, since decode= reads their .cls members.")
+        if label is None and not any("cls" in each.extensions for each in self._samples.index.summaries):
             raise AttributeError("These shards have no targets, since their samples have no .cls member.")
         label, index = label or Choice.of("cls"), self._samples.index
         targets, start = np.empty(len(self), np.int64), 0
@@ -100,11 +112,16 @@ class Tars(Source):
         values = self._samples.values(span, fields, _open_image)
         if self.transform is not None:
             values[fields.transformed] = self.transform(values[fields.transformed])
-        return fields.pack(values)
+        return self._finished(values)
 
     def __repr__(self) -> str:
         shards = self._samples.shards
         return f"{type(self).__name__}({len(self):,} samples in {len(shards):,} shard(s) from {shards[0].url!r})"
+
+    def _finished(self, values: list[Any]) -> Any:
+        if self.sample_transform is None:
+            return self._fields.pack(values)
+        return _run_transform(self.sample_transform, self._fields.pack(with_masks(self._fields, values)))
 
     def _label(self, sample: int, choice: Choice) -> int:
         return self._samples.number(self._samples.span(sample, [choice]), 0, choice)
@@ -114,6 +131,11 @@ class Tars(Source):
 
     def _sample_bytes(self) -> int:
         return sum(summary.end for summary in self._samples.index.summaries) // len(self)
+
+
+@spent_on(TRANSFORM)
+def _run_transform(transform: Transform, sample: Any) -> Any:
+    return transform(sample)
 
 
 def _open_image(file: InMemory) -> Any:
@@ -148,7 +170,7 @@ class TarReader(Reader):
         for row, index in enumerate(indices.tolist()):
             with contextlib.suppress(SampleError):  # The error is raised again when the sample is read.
                 span = samples.span(index, self._fields.choices)
-                wanted = [(samples.shards[span.shard], span.start, span.stop)]
+                wanted = [(samples.shards[span.shard], start, stop) for start, stop in span.ranges]
                 if image is not None and (points := samples.points_file(span.shard, member := span.members[image])):
                     wanted.append((points, member.value, member.value + member.point_bytes))
                 for source, start, stop in wanted:
@@ -166,7 +188,8 @@ class TarReader(Reader):
         return [self._about_shards(), "Not native: the samples have no image, so they are decoded by Python code."]
 
     def _about_shards(self) -> str:
-        return f"Shards: {len(self._samples.shards):,}; their index is {self._samples.index.describe()}."
+        fields, index = ", ".join(map(str, self._fields.choices)), self._samples.index.describe()
+        return f"Shards: {len(self._samples.shards):,}; their index is {index}. Fields: {fields}."
 
 
 class TarImageReader(EncodedImageReader, TarReader):
@@ -181,8 +204,11 @@ class TarImageReader(EncodedImageReader, TarReader):
         assert fields.image is not None
         self._image_field = fields.image
         self.store = SeekStore.of(self._samples.namespace)
+        self._sample_transform_id = id(dataset.sample_transform)
         rest = fields.choices[1:]
         self._is_flat = fields.names is None and fields.image == 0 and all(choice.is_number for choice in rest)
+        if dataset.sample_transform is not None:
+            self.layout = self.warning = None
         if self.layout is not None:
             columns = (self.layout.fields[0], *(Field((), torch.int64) for _ in rest))
             self.layout = Layout(columns, fields.bare) if self._is_flat else None
@@ -194,7 +220,7 @@ class TarImageReader(EncodedImageReader, TarReader):
             image = self._image(index, key, self._samples.with_points(span, self._image_field, file))
             return self._run_python_steps(image, 0)[0]
 
-        return self._fields.pack(self._samples.values(span, self._fields, read_image))
+        return self.dataset._finished(self._samples.values(span, self._fields, read_image))
 
     def _fill(self, run: Run) -> None:
         samples, current, choices, indices = self._samples, run.current, self._fields.choices, run.indices.tolist()
@@ -215,11 +241,13 @@ class TarImageReader(EncodedImageReader, TarReader):
         self._fill_images(run, read)
 
     def signature(self) -> Any:
-        return super().signature(), id(self._samples), id(self._fields), id(self.store)
+        return super().signature(), id(self._samples), id(self._fields), id(self.store), self._sample_transform_id
 
     def explain(self) -> list[str]:
         lines = [self._about_shards(), *super().explain()]
-        if not self._is_flat:
+        if self.dataset.sample_transform is not None:
+            lines.append("Not native: sample_transform, and collating.")
+        elif not self._is_flat:
             lines.append("Not native: collating, since the fields are not a tuple of an image and then whole numbers.")
         return lines
 

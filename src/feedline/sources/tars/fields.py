@@ -4,19 +4,21 @@ import gzip
 import io
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, check_callable
 from feedline.image.decoding import MOST_FILE_BYTES, InMemory, open_image
 from feedline.sources.images import IMAGE_ENDINGS
-from feedline.sources.tars.format import WHOLE_NUMBERS, Summary, code_of, kind_of
+from feedline.sources.tars.format import WHOLE_NUMBERS, code_of, kind_of, whole_number_in
 
 KEY, URL = "__key__", "__url__"
 
-_IMAGES = (*(ending[1:] for ending in IMAGE_ENDINGS), "gif", "pbm", "jp2", "avif")
+IMAGES = (*(ending[1:] for ending in IMAGE_ENDINGS), "gif", "pbm", "jp2", "avif", "jfif", "jpe")
+
+Decoder = Callable[[bytes], Any]
 
 
 class Choice(NamedTuple):
@@ -24,6 +26,7 @@ class Choice(NamedTuple):
 
     extensions: tuple[str, ...]
     codes: tuple[int, ...]  # KEY and URL have no codes, since they are not members.
+    decoder: Decoder | None = None  # The user's function takes the place of the usual decoding.
 
     @staticmethod
     def of(*extensions: str) -> "Choice":
@@ -31,14 +34,14 @@ class Choice(NamedTuple):
 
     @property
     def is_image(self) -> bool:
-        return kind_of(self.extensions[0]) in _IMAGES
+        return self.decoder is None and kind_of(self.extensions[0]) in IMAGES
 
     @property
     def is_number(self) -> bool:
-        return all(kind_of(extension) in WHOLE_NUMBERS for extension in self.extensions)
+        return self.decoder is None and all(kind_of(extension) in WHOLE_NUMBERS for extension in self.extensions)
 
     def __str__(self) -> str:
-        return "image" if self.extensions == _IMAGES else ";".join(self.extensions)
+        return "image" if self.extensions == IMAGES else ";".join(self.extensions)
 
 
 class Fields:
@@ -61,14 +64,22 @@ class Fields:
             "{'image': 'jpg', 'caption': 'txt'}."
         )
 
-    @staticmethod
-    def usual_for(shard: Summary) -> "Fields":
-        if "cls" in shard.extensions and any(extension in _IMAGES for extension in shard.extensions):
-            return Fields([Choice.of(*_IMAGES), Choice.of("cls")])
-        # JPEGs go first, so that the photo is the main image, and not a `depth.png` or a mask that comes before it.
-        extensions = sorted(shard.first_extensions, key=lambda extension: kind_of(extension) not in ("jpg", "jpeg"))
-        names = [KEY, *sorted(extensions, key=lambda extension: extension not in _IMAGES)]
-        return Fields([Choice.of(name) for name in names], names)
+    def decoded_by(self, decoders: Any) -> "Fields":
+        """Return these fields, with the user's function for each one that `decoders` names by an extension."""
+        if not isinstance(decoders, Mapping):
+            raise ConfigError(f"decode={decoders!r:.80} is no mapping; pass one such as {{'cls': float}}.")
+        choices = list(self.choices)
+        for name, decoder in decoders.items():
+            check_callable(f"decode[{name!r}]", decoder)
+            extension = str(name).lstrip(".").lower()
+            if not (found := [at for at, each in enumerate(choices) if each.codes and extension in each.extensions]):
+                raise ConfigError(
+                    f"decode= names {name!r}, and the fields are {', '.join(map(str, choices))}; use the extension "
+                    "of one of these, or add it to fields=."
+                )
+            for at in found:
+                choices[at] = choices[at]._replace(decoder=decoder)
+        return Fields(choices, self.names, self.bare)
 
     def pack(self, values: list[Any]) -> Any:
         if self.names is not None:
@@ -82,16 +93,24 @@ def decode(extension: str, file: InMemory) -> Any:
     if kind == "gz":
         return decode(extension[:-2].rstrip("."), InMemory(file.name, _unzipped(data)))
     if kind in WHOLE_NUMBERS:
-        if abs(value := int(data)) >= 2**63:
-            raise ValueError("the number does not fit in 64 bits")
+        if (value := whole_number_in(data)) is None:
+            raise ValueError(
+                f"it holds {data!r:.60}, which is not a whole number within 64 bits; to read other labels, pass Tars "
+                f"a function of the bytes, as in decode={{{extension!r}: float}} or bytes.decode for the text"
+            )
         return value
-    if kind in ("txt", "text", "transcript"):
-        return data.decode()
-    if kind in ("json", "jsn"):
-        return json.loads(data)
+    try:
+        if kind in ("txt", "text", "transcript"):
+            return data.decode("utf-8-sig")
+        if kind in ("json", "jsn"):
+            return json.loads(data)
+    except ValueError as error:
+        raise ValueError(
+            f"{error}; mend it, or pass Tars a function of the bytes, as in decode={{{extension!r}: bytes}}"
+        ) from error
     if kind == "npy":
         return _array(data)
-    return np.array(open_image(file)) if kind in _IMAGES else data
+    return np.array(open_image(file)) if kind in IMAGES else data
 
 
 def _unzipped(data: bytes) -> bytes:
@@ -120,6 +139,6 @@ def _choice(text: Any) -> Choice:
             f"{text!r:.80} in fields= is not an extension; write one, such as 'jpg', or alternatives, such as "
             "'jpg;png', and pass several fields as a tuple."
         )
-    if len({kind_of(each) in _IMAGES for each in extensions}) > 1:
+    if len({kind_of(each) in IMAGES for each in extensions}) > 1:
         raise ConfigError(f"{text!r} in fields= is an image in some samples only; give only images as alternatives.")
     return Choice.of(*extensions)

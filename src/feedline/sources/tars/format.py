@@ -1,12 +1,13 @@
 """The files of an index, as docs/internals/index-formats.md describes them. What a release wrote must still open."""
 
+import codecs
 import hashlib
 import json
 import re
 import struct
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +20,13 @@ WHOLE_NUMBERS = ("cls", "cls2", "index", "inx", "id")  # WebDataset decodes thes
 
 _LARGEST_MANIFEST = 1 << 30  # A manifest that unpacks to this size lists some three million shards.
 _MAGIC = b"FLTARS01"
+_SETS_MAGIC = b"FLSETS02"
 _MEMBER = struct.Struct("<QQqIIIII?")
 _BOUNDS = struct.Struct(f"<{PAGE_SAMPLES + 1}I")
 _TWO_BOUNDS = struct.Struct("<2I")
 _MEMBERS_START = 4 + _BOUNDS.size
-_SUMMARY_TYPES = (str, int, int, int, str, str, str, int, bool, int, list, list)
+_SUMMARY_TYPES = (str, int, int, int, str, str, str, int, bool, int, list, list, list)
+_ZERO_FRACTION = re.compile(rb"(?<=\d)\.0*\s*$")
 _TABLE = re.compile("[0-9a-f]{32}")
 _CODE_AND_VALUE = np.dtype(
     {"names": ["value", "code"], "formats": ["<i8", "<u4"], "offsets": [16, 28], "itemsize": _MEMBER.size}
@@ -62,6 +65,13 @@ class Summary(NamedTuple):
     links: int
     first_extensions: list[str]  # The first sample has these extensions.
     extensions: list[str]  # These occur anywhere in the shard. Only the first few are listed.
+    # These are the commonest sets of extensions, each with its number of samples. Version 1 has none.
+    extension_sets: Sequence[tuple[list[str], int]] = ()
+
+    @property
+    def is_version_1(self) -> bool:
+        """Such a scan took only neighbouring members for a sample."""
+        return bool(self.samples) and not self.extension_sets
 
 
 class Unreadable(Exception):
@@ -120,7 +130,10 @@ def values_in(page: bytes, code: int) -> NDArray[np.int64]:
 
 
 def pack_manifest(summaries: Sequence[Summary]) -> bytes:
-    return _MAGIC + zlib.compress(json.dumps(summaries, separators=(",", ":")).encode())
+    """Version 2 puts the sets of extensions after all of version 1, so that the first release still reads the rest."""
+    parts = [summary[:-1] for summary in summaries], [summary.extension_sets for summary in summaries]
+    first, sets = (zlib.compress(json.dumps(part, separators=(",", ":")).encode()) for part in parts)
+    return _MAGIC + first + _SETS_MAGIC + sets
 
 
 def unpack_manifest(data: bytes) -> list[Summary]:
@@ -129,7 +142,9 @@ def unpack_manifest(data: bytes) -> list[Summary]:
             raise TooNew("was written by a later release of Feedline")
         raise Unreadable("is damaged")
     try:
-        return [_checked(Summary(*each)) for each in json.loads(_unpacked(data[len(_MAGIC) :]))]
+        rows, rest = _unpacked(data[len(_MAGIC) :])
+        sets = _unpacked(rest.removeprefix(_SETS_MAGIC))[0] if rest else [[]] * len(rows)
+        return [_checked(Summary(*row, own)) for row, own in zip(rows, sets, strict=True)]
     except (zlib.error, ValueError, TypeError, RecursionError):
         raise Unreadable("is damaged") from None
 
@@ -139,6 +154,7 @@ def _checked(summary: Summary) -> Summary:
     if not (
         tuple(map(type, summary)) == _SUMMARY_TYPES
         and all(type(each) is str for each in summary.first_extensions + summary.extensions)
+        and all(_is_extension_set(*each) for each in summary.extension_sets)
         and _TABLE.fullmatch(summary.table)
         and 0 <= summary.samples * BLOCK <= summary.end <= summary.size - BLOCK
         and (not summary.samples or _MEMBERS_START <= summary.page_bytes <= _MEMBERS_START + summary.size)
@@ -147,12 +163,19 @@ def _checked(summary: Summary) -> Summary:
     return summary
 
 
-def _unpacked(data: bytes) -> bytes:
+def _is_extension_set(extensions: Any, count: Any) -> bool:
+    return (
+        type(extensions) is list and all(type(each) is str for each in extensions) and type(count) is int and count > 0
+    )
+
+
+def _unpacked(data: bytes) -> tuple[Any, bytes]:
+    """Return the compressed JSON value at the start of `data`, and the bytes after it."""
     unpacker = zlib.decompressobj()
     text = unpacker.decompress(data, _LARGEST_MANIFEST)
     if not unpacker.eof:
         raise ValueError("it is cut short, or too large")
-    return text
+    return json.loads(text), unpacker.unused_data
 
 
 def _page_checksum(body: bytes | memoryview, table: str, number: int) -> bytes:
@@ -163,6 +186,15 @@ def _page_checksum(body: bytes | memoryview, table: str, number: int) -> bytes:
 def kind_of(extension: str) -> str:
     """Return the part of an extension that decides the decoding, such as `png` for `mask.png`."""
     return extension.rpartition(".")[2]
+
+
+def whole_number_in(data: bytes) -> int | None:
+    """Return the number in a member, if it is whole and fits in 64 bits. pandas writes 3 as 3.0."""
+    try:
+        value = int(_ZERO_FRACTION.sub(b"", data.removeprefix(codecs.BOM_UTF8)))
+    except ValueError:
+        return None
+    return value if abs(value) < 2**63 else None
 
 
 def code_of(extension: str) -> int:

@@ -10,14 +10,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from feedline.errors import warn
+from feedline.errors import ConfigError, warn
 from feedline.sources.protocol import digest
 from feedline.sources.tars.format import PAGE_SAMPLES, Summary, Unreadable, is_sound, pack_manifest, unpack_manifest
 from feedline.sources.tars.scanning import PointsOf, scan
-from feedline.storage import Storage, StorageError, StoredObject
+from feedline.storage import Pattern, Storage, StorageError, StoredObject
 from feedline.storage.prefetch import using_prefetched
 from feedline.util.cache import SHARD_CACHE, lock_for
 from feedline.util.files import building, remove
+from feedline.util.formats import first_known
 from feedline.util.threads import as_finished
 
 Page = tuple[int, int]  # A page is known by its shard and its number within that shard.
@@ -110,6 +111,19 @@ class Index:
         if page is None:
             raise StorageError(f"The index of {self.shards[shard].url} is missing or damaged; {self.outdated(shard)}")
         return page
+
+
+def find_shards(storage: Storage, pattern: Pattern) -> list[StoredObject]:
+    """Expand a pattern. If it names a folder without shards, the error says what the folder holds."""
+    try:
+        return storage.expand(pattern)
+    except ConfigError as error:
+        hint = ""
+        with contextlib.suppress(ConfigError, StorageError):
+            hint = first_known(each.url for each in storage.expand(pattern, "*") if not each.url.endswith(".tar"))
+        if hint:
+            raise ConfigError(f"{error}{hint}") from None
+        raise
 
 
 def writable(folder: str) -> str:
@@ -218,6 +232,9 @@ class OwnIndex(Index):
         """Return a file's summaries if it exists, is sound, and describes exactly these versions of the shards."""
         with contextlib.suppress(StorageError, Unreadable):
             summaries = unpack_manifest(self.storage.get(path) or b"")
+            # If the first sample lacks an extension, version 1 may have split samples, and cannot give default fields.
+            if any(each.is_version_1 and len(each.first_extensions) < len(each.extensions) for each in summaries):
+                return None
             if [each.scanned for each in summaries] == [each.key for each in shards]:
                 return summaries
         return None

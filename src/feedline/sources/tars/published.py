@@ -182,7 +182,8 @@ def _already_published(storage: Storage, place: str, note: str) -> Summary | Non
     with contextlib.suppress(Unreadable):
         for summary in unpack_manifest(storage.get(note) or b""):
             endings = ("pages", "points") if summary.has_points else ("pages",)
-            if all(storage.find(_within(place, f"{summary.table}.{ending}")) for ending in endings):
+            is_whole = all(storage.find(_within(place, f"{summary.table}.{ending}")) for ending in endings)
+            if is_whole and not summary.is_version_1:
                 return summary
     return None
 

@@ -24,10 +24,12 @@ from feedline.sources.tars.format import (
     members_in,
     word_sum,
 )
+from feedline.sources.tars.headers import END, Malformed, padded, read_header, split_name
 from feedline.sources.tars.index import Index, seek_namespace
-from feedline.sources.tars.scanning import END, Malformed, padded, read_header, split_name
 from feedline.storage import StorageError, StoredObject
 from feedline.util.threads import cached_property
+
+_LONGEST_GAP = 1 << 14  # Members that are further apart than this are read separately.
 
 
 class Span(NamedTuple):
@@ -35,8 +37,7 @@ class Span(NamedTuple):
 
     shard: int
     members: list[Member]  # There is one member for each choice.
-    start: int
-    stop: int
+    ranges: list[tuple[int, int]]  # These hold the members, in the shard's order. Neighbours share one.
     is_last: bool  # The span of a shard's last sample includes the end marker, which appending would have overwritten.
 
 
@@ -113,20 +114,32 @@ class Samples:
                     f"{MOST_FILE_BYTES:,}; split it, or leave it out of fields=."
                 )
         if len(members) != len(choices):  # The key and the URL can be had from any member that is read anyway.
-            stored, anyone = iter(members), (members or present)[0]
+            stored, anyone = iter(members), max(members or present[:1], key=lambda member: member.size)
             members = [next(stored) if choice.codes else anyone for choice in choices]
-        last, is_last = max(members), number == summary.samples - 1
-        stop = summary.end + BLOCK if is_last else last.start + last.header_bytes + padded(last.size)
-        return Span(shard, members, min(members).start, stop, is_last)
+        wanted = {(each.start, each.start + each.header_bytes + padded(each.size)) for each in members}
+        if is_last := number == summary.samples - 1:
+            wanted.add((summary.end, summary.end + BLOCK))
+        ranges = _merged(wanted)
+        if len(ranges) > 1 and self.shards[shard].is_remote and self._is_original(shard):
+            # A label that lies apart would cost a request of its own, and the server vouches for the index's copy.
+            ranges = _without_numbers(ranges, members, choices, summary.end)
+        return Span(shard, members, ranges, is_last)
 
     def read(self, span: Span) -> list[InMemory]:
-        shard = self.shards[span.shard]
-        stored = memoryview(self.index.storage.read(shard, span.start, span.stop))
-        if span.is_last and stored[-BLOCK:] != END:
+        """Return the members. One that the ranges leave out is a whole number, and is taken from the index."""
+        shard, read = self.shards[span.shard], self.index.storage.read
+        pieces = [(start, stop, memoryview(read(shard, start, stop))) for start, stop in span.ranges]
+        if span.is_last and pieces[-1][2][-BLOCK:] != END:
             raise self._changed(span.shard, "members were added at its end")
         files = []
         for member in span.members:
-            start = member.start - span.start
+            for first, end, piece in pieces:
+                if first <= member.start < end:
+                    start, stored = member.start - first, piece
+                    break
+            else:
+                files.append(InMemory(MemberName(shard, b""), b"%d" % member.value))
+                continue
             data = start + member.header_bytes
             stop = data + padded(member.size)
             split = min(stop, data + CHECKED_BYTES)
@@ -179,15 +192,38 @@ class Samples:
             if zlib.crc32(beginning) != member.checksum:
                 return self._changed(shard, f"the member at byte {member.start:,} differs")
             found.append(MemberName(source, beginning).text)
-        hint = "--sort=name --dereference --hard-dereference" if self.index.summaries[shard].links else "--sort=name"
+        summary, hint = self.index.summaries[shard], "."
+        if summary.links:
+            hint = ". If that member is a link, write the shard with tar --dereference --hard-dereference."
+        elif summary.is_version_1:
+            hint = f". An earlier release's index joins only neighbouring members; {self.index.outdated(shard)}"
         return SampleError(
             f"The sample with {', '.join(found)} in {source.url} has no {choice} member; pass fields= to read other "
-            f"members, or write the shard with each sample's files side by side (tar {hint})."
+            f"members, or give the loader on_error='replace'{hint}"
         )
 
     def _changed(self, shard: int, how: str) -> StorageError:
         url = self.shards[shard].url
         return StorageError(f"{url} has changed since it was indexed: {how}; {self.index.outdated(shard)}")
+
+
+def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for start, stop in sorted(ranges):
+        if merged and start - merged[-1][1] <= _LONGEST_GAP:
+            merged[-1] = merged[-1][0], max(merged[-1][1], stop)
+        else:
+            merged.append((start, stop))
+    return merged
+
+
+def _without_numbers(
+    ranges: list[tuple[int, int]], members: list[Member], choices: Sequence[Choice], end: int
+) -> list[tuple[int, int]]:
+    """Leave out the ranges that hold only whole numbers which the index has."""
+    pairs = zip(members, choices, strict=True)
+    needed = [end, *(member.start for member, choice in pairs if not choice.is_number or member.value == NO_VALUE)]
+    return [(start, stop) for start, stop in ranges if any(start <= each < stop for each in needed)]
 
 
 def _value_of(choice: Choice, member: Member, file: InMemory) -> Any:
@@ -196,6 +232,8 @@ def _value_of(choice: Choice, member: Member, file: InMemory) -> Any:
     if not choice.codes:
         return file.name.shard.url if choice.extensions == (URL,) else (split_name(file.name.text) or "?")[0]
     with blaming(file):
+        if choice.decoder is not None:
+            return choice.decoder(bytes(file.data))
         return decode(choice.extensions[choice.codes.index(member.code)], file)
 
 

@@ -1,16 +1,14 @@
-"""Reads a shard from start to end, checks it, and notes where its samples are.
-
-The headers of ustar, GNU and PAX archives are parsed here, because `tarfile` takes a damaged one for the archive's end.
-"""
+"""Reads a shard from start to end, checks it, and notes where its samples are."""
 
 import hashlib
-import re
+import itertools
 import shlex
 import struct
+import sys
 import threading
 import zlib
-from array import array
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import BinaryIO, NamedTuple
 
 from feedline.errors import ConfigError
@@ -25,13 +23,15 @@ from feedline.sources.tars.format import (
     folded,
     kind_of,
     pack_pages,
+    whole_number_in,
     word_sum,
 )
+from feedline.sources.tars.headers import END, Malformed, TarHeader, is_header, padded, read_header, split_name
 from feedline.storage import Storage, StoredObject
+from feedline.util.formats import format_of
 
 PointsOf = Callable[[bytes], bytes]  # It is given a JPEG, and returns the seek points to keep for that member.
 
-END = bytes(BLOCK)
 LARGEST_JPEG = 1 << 28
 
 _PIECE_BYTES = 1 << 22
@@ -43,25 +43,6 @@ _DECOMPRESSORS = {
     b"\x28\xb5\x2f\xfd": "zstd",
     b"\x04\x22\x4d\x18": "lz4",
 }
-_METADATA = re.compile(r"__[^/]*__($|/)")
-# These are the type flags of a header.
-_FILES = b"0\x007S"
-_LINKS = b"12"
-_WITHOUT_DATA = b"123456"
-_LONGEST_EXTENSION = 1 << 24
-
-
-class Malformed(Exception):
-    """A tar is damaged. The message says how, and whoever catches it names the shard."""
-
-
-class TarHeader(NamedTuple):
-    name: str
-    size: int  # This counts the data that follows, without its padding.
-    raw: bytes  # These are all the blocks that describe the member.
-    is_file: bool
-    is_link: bool
-    is_sparse: bool
 
 
 class Scanned(NamedTuple):
@@ -82,7 +63,7 @@ def scan(
     storage: Storage, shard: StoredObject, points_of: PointsOf | None = None, stop: threading.Event | None = None
 ) -> Scanned:
     with storage.open(shard) as file:
-        _refuse_compressed(shard, file.read(BLOCK))
+        _refuse_other_formats(shard, file.read(BLOCK))
         file.seek(0)
         scanner = _Scanner(file, shard, points_of, stop or threading.Event())
         try:
@@ -93,7 +74,7 @@ def scan(
             ) from None
 
 
-def _refuse_compressed(shard: StoredObject, start: bytes) -> None:
+def _refuse_other_formats(shard: StoredObject, start: bytes) -> None:
     if len(start) == BLOCK and is_header(start):
         return
     for magic, program in _DECOMPRESSORS.items():
@@ -104,6 +85,9 @@ def _refuse_compressed(shard: StoredObject, start: bytes) -> None:
                 f"{shard.url} is compressed, so its samples cannot be read one at a time; make a plain tar of it with: "
                 f"{program} -dc < {shlex.quote(name)} > {shlex.quote(stem + '.tar')}"
             )
+    # A tar whose first header is damaged gets the scan's own message.
+    if (found := format_of(shard.url, start)) and ".tar" not in found.endings:
+        raise BadShard(f"{shard.url} is not a tar but {found}.")
 
 
 class _Scanner:
@@ -116,28 +100,31 @@ class _Scanner:
         self._contents = hashlib.blake2b(digest_size=16)
 
     def run(self) -> Scanned:
-        members, bounds, key, links = bytearray(), array("q", [0]), None, 0
-        own: list[str] = []
-        first, extensions = own, dict[str, None]()
+        members, extensions, sizes, links = list[bytes](), list[str](), list[int](), 0
+        runs: dict[str, list[list[int]]] = {}  # Each key has its runs of neighbouring members, by their numbers.
+        key, own = None, set[str]()
         while header := self._next_header():
             if (parts := split_name(header.name)) is None or not header.is_file:
                 links += parts is not None and header.is_link
                 self._sum(padded(header.size))
                 continue
             if parts[0] != key:
-                own = own if key is None else []
-                key = parts[0]
-                bounds.append(bounds[-1])
+                key, own = parts[0], set()
+                runs.setdefault(key, []).append([])
             if parts[1] in own:
                 raise Malformed(f"sample {key!r} has two .{parts[1]} members")
-            own.append(parts[1])
-            if len(extensions) < _MOST_EXTENSIONS:
-                extensions[parts[1]] = None
-            members += self._member(header, parts[1]).pack()
-            bounds[-1] += 1
+            own.add(parts[1])
+            runs[parts[0]][-1].append(len(members))
+            extensions.append(sys.intern(parts[1]))
+            sizes.append(padded(header.size))
+            members.append(self._member(header, parts[1]).pack())
         end = self._offset - BLOCK
         self._refuse_later_members()
-        pages, page_bytes, table = pack_pages(members, bounds)
+        samples = [sample for each in runs.values() for sample in _joined(each, extensions)]
+        # In this order, the images of consecutive samples can be fetched in one read.
+        samples.sort(key=lambda sample: max(sample, key=sizes.__getitem__))
+        bounds = [0, *itertools.accumulate(map(len, samples))]
+        pages, page_bytes, table = pack_pages(b"".join(members[at] for each in samples for at in each), bounds)
         summary = Summary(
             name=self._shard.url,
             size=self._shard.size,
@@ -149,8 +136,9 @@ class _Scanner:
             page_bytes=page_bytes,
             has_points=bool(self._points),
             links=links,
-            first_extensions=first,
-            extensions=list(extensions),
+            first_extensions=[extensions[at] for sample in samples[:1] for at in sample],
+            extensions=list(dict.fromkeys(extensions))[:_MOST_EXTENSIONS],
+            extension_sets=_extension_sets(samples, extensions),
         )
         return Scanned(summary, pages, bytes(self._points))
 
@@ -170,7 +158,8 @@ class _Scanner:
         value, points = NO_VALUE, b""
         is_jpeg = beginning.startswith(b"\xff\xd8") and header.size <= LARGEST_JPEG and not header.is_sparse
         if kind_of(extension) in WHOLE_NUMBERS:
-            value = _whole_number(beginning[: header.size]) if stored == BLOCK and not header.is_sparse else NO_VALUE
+            number = whole_number_in(beginning[: header.size]) if stored == BLOCK and not header.is_sparse else None
+            value = NO_VALUE if number is None else number
             rest_sum = self._sum(stored - len(beginning))
         elif self._points_of and is_jpeg:
             rest = self._read(stored - len(beginning))
@@ -212,111 +201,16 @@ class _Scanner:
             raise Malformed(f"it is cut short, at {self._shard.size:,} bytes")
 
 
-def _whole_number(text: bytes) -> int:
-    try:
-        value = int(text)
-    except ValueError:
-        return NO_VALUE
-    return value if abs(value) < 2**63 else NO_VALUE
+def _joined(runs: list[list[int]], extensions: Sequence[str]) -> list[list[int]]:
+    """Join a key's runs into one sample. If an extension repeats, the key was used again, and each run is a sample."""
+    members = [at for run in runs for at in run]
+    return [members] if len({extensions[at] for at in members}) == len(members) else runs
 
 
-def split_name(name: str) -> tuple[str, str] | None:
-    """Split a name at the first dot of its base into key and extension, or return None if it is in no sample."""
-    folder, slash, base = name.rpartition("/")
-    stem, dot, extension = base.partition(".")
-    if not stem or not dot or _METADATA.match(name):
-        return None
-    return folder + slash + stem, extension.lower()
-
-
-def padded(size: int) -> int:
-    return size + -size % BLOCK
-
-
-def read_header(read: Callable[[int], bytes]) -> TarHeader | None:
-    """Read the next member's header, or return None at the end marker. `read` returns all it is asked, or raises."""
-    raw = bytearray()
-    overrides: dict[bytes, bytes] = {}
-    while True:
-        block = read(BLOCK)
-        if block == END and not overrides:
-            return None
-        if not is_header(block):
-            raise Malformed(f"the header of {_decoded(_text(block[:100]))!r} has a wrong checksum")
-        raw += block
-        kind, size = block[156:157], _number(block[124:136])
-        if kind not in b"xXgLK":
-            break
-        if len(raw) + size > _LONGEST_EXTENSION:
-            raise Malformed(f"an extended header claims {size:,} bytes")
-        data = read(padded(size))
-        raw += data
-        if kind == b"L":
-            overrides[b"path"] = _text(data[:size])
-        elif kind in b"xX":
-            overrides.update(_records(data[:size]))
-
-    name = _text(block[:100])
-    if block[257:263] == b"ustar\0" and block[345]:
-        name = _text(block[345:500]) + b"/" + name
-    name = overrides.get(b"GNU.sparse.name") or overrides.get(b"path") or name
-    if b"size" in overrides:
-        if not overrides[b"size"].isdigit() or len(overrides[b"size"]) > 20:
-            raise Malformed(f"the size of {_decoded(name)!r} is not a number")
-        size = int(overrides[b"size"])
-    has_more = kind == b"S" and block[482]
-    while has_more:
-        if len(raw) > _LONGEST_EXTENSION:
-            raise Malformed(f"the map of the sparse file {_decoded(name)!r} does not end")
-        raw += read(BLOCK)
-        has_more = raw[-8]
-    is_sparse = kind == b"S" or any(key.startswith(b"GNU.sparse.") for key in overrides)
-    is_file = kind in _FILES and not name.endswith(b"/")
-    size = 0 if kind in _WITHOUT_DATA else size
-    return TarHeader(_decoded(name), size, bytes(raw), is_file, kind in _LINKS, is_sparse)
-
-
-def is_header(block: bytes) -> bool:
-    stored = block[148:156]
-    try:
-        wanted = _number(stored)
-    except Malformed:
-        return False
-    total = _byte_sum(block[:256]) + _byte_sum(block[256:]) - sum(stored) + 8 * ord(" ")
-    # Some old writers add the bytes up as signed.
-    return wanted == total or wanted == total - 256 * sum(byte >> 7 for byte in block)
-
-
-def _byte_sum(data: bytes) -> int:
-    """Add up at most 256 bytes, ten times faster than `sum`. The low half of Adler-32 does not wrap for so few."""
-    return zlib.adler32(data, 0) & 0xFFFF
-
-
-def _number(field: bytes) -> int:
-    if field[0] == 0x80:
-        return int.from_bytes(field[1:], "big")
-    digits = _text(field).strip() or b"0"
-    if digits.strip(b"01234567"):
-        raise Malformed(f"a header has {digits!r} in place of a number")
-    return int(digits, 8)
-
-
-def _records(data: bytes) -> dict[bytes, bytes]:
-    """Parse PAX's `<length> <key>=<value>` lines."""
-    records, start = {}, 0
-    while start < len(data) and data[start]:
-        length = data[start : start + 9].partition(b" ")[0]
-        stop = start + int(length) if length.isdigit() else start
-        key, equals, value = data[start + len(length) + 1 : stop].partition(b"=")
-        if not equals or stop > len(data) or not value.endswith(b"\n"):
-            raise Malformed("a PAX header cannot be parsed")
-        records[key], start = value[:-1], stop
-    return records
-
-
-def _text(field: bytes) -> bytes:
-    return field.partition(b"\0")[0]
-
-
-def _decoded(name: bytes) -> str:
-    return name.decode(errors="surrogateescape")
+def _extension_sets(samples: list[list[int]], extensions: Sequence[str]) -> list[tuple[list[str], int]]:
+    counts, orders = Counter[frozenset[str]](), dict[frozenset[str], list[str]]()
+    for sample in samples:
+        names = [extensions[at] for at in sample]
+        orders.setdefault(each := frozenset(names), names)
+        counts[each] += 1
+    return [(orders[each], count) for each, count in counts.most_common(_MOST_EXTENSIONS)]

@@ -1,0 +1,54 @@
+"""Keeps the masks of a sample in step with its image, or says that they are not."""
+
+import re
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision import tv_tensors
+
+from feedline.errors import warn
+from feedline.sources.tars.fields import IMAGES, Choice, Fields
+from feedline.sources.tars.format import kind_of
+
+# A container of transforms prints the names of all that it holds.
+_RANDOM_GEOMETRY = re.compile(
+    r"Random\w*(Crop|Flip|Rotation|Affine|Perspective|Resize|Size|ZoomOut)|ElasticTransform|ScaleJitter"
+    r"|(Rand|Auto|Trivial)Augment|AugMix"
+)
+_PLACES = re.compile(r"(?<![a-z])(mask|seg|segmentation|depth|b?box|boxe|bboxe|keypoint|landmark)s?(?![a-z])")
+
+
+def _holds_pixels(choice: Choice) -> bool:
+    return choice.decoder is None and kind_of(choice.extensions[0].removesuffix(".gz")) in IMAGES
+
+
+def with_masks(fields: Fields, values: list[Any]) -> list[Any]:
+    """Make a `Mask` of each image but the main one, since torchvision's transforms leave an array where it is."""
+    return [
+        _mask(value) if field != fields.image and _holds_pixels(choice) and isinstance(value, np.ndarray) else value
+        for field, (choice, value) in enumerate(zip(fields.choices, values, strict=True))
+    ]
+
+
+def _mask(pixels: Any) -> Any:
+    if pixels.dtype.kind == "u" and pixels.itemsize == 2:  # torch can neither flip nor pad uint16.
+        pixels = pixels.astype(np.int32)
+    tensor = torch.from_numpy(pixels)
+    return tv_tensors.Mask(tensor.permute(2, 0, 1).contiguous() if tensor.ndim == 3 else tensor)
+
+
+def warn_if_left_behind(fields: Fields, transform: Any) -> None:
+    """Warn if `transform` moves the image at random, and another field seems to refer to places in it."""
+    names = fields.names or [""] * len(fields.choices)
+    beside = [
+        choice
+        for field, (choice, name) in enumerate(zip(fields.choices, names, strict=True))
+        if field != fields.image and (_holds_pixels(choice) or _PLACES.search(f"{choice} {name}".lower()))
+    ]
+    if fields.image is not None and beside and (step := _RANDOM_GEOMETRY.search(repr(transform))):
+        warn(
+            f"{step[0]} in transform= moves the {fields.choices[fields.image]} of each sample and not its "
+            f"{beside[0]}, so the two no longer fit; pass torchvision's v2 transforms as sample_transform= to move "
+            "both, or leave the other out of fields=."
+        )
