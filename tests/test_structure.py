@@ -12,6 +12,7 @@ USES_LIBRARY_INTERNALS = {
     "dropin/patching.py",
     "image/lazy/pillow_internals.py",
     "image/translate/from_torchvision.py",
+    "sources/datasets_internals.py",
     "util/torch_internals.py",
     "stream/redis_internals.py",
 }

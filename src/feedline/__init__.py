@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from feedline.sources.mixtures import Mix, Weighted
     from feedline.sources.tars import Tars
     from feedline.sources.text import Tokens
+    from feedline.sources.text.packed import Packed
     from feedline.stream.redis import RedisStream
     from feedline.stream.smartredis import SmartRedisList
     from feedline.stream.writer import StreamWriter
@@ -47,6 +48,7 @@ __all__ = [
     "Loader",
     "Mix",
     "Mixup",
+    "Packed",
     "RedisStream",
     "SampleError",
     "SmartRedisList",
@@ -76,6 +78,7 @@ _HOMES = {
     "MNIST": "sources.arrays.mnist",
     "Mix": "sources.mixtures",
     "Mixup": "image.mixup",
+    "Packed": "sources.text.packed",
     "RedisStream": "stream.redis",
     "SmartRedisList": "stream.smartredis",
     "StreamWriter": "stream.writer",

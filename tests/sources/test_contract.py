@@ -5,16 +5,19 @@ import json
 import pickle
 import random
 
+import datasets
 import numpy as np
 import pytest
 import torch
 import torchvision
 from support.arrays import cifar, pixels, write_mnist
 from support.common import augment, global_batches, on_ranks, rows, running, tensors_in
+from support.documents import numbered_documents
 from support.redis_servers import place, redis_server  # noqa: F401
 from support.shards import write_shards
 from support.smartredis import Producer, database, database_address  # noqa: F401
 from support.streams import written
+from support.tokens import write_megatron
 from torch.utils import data
 from torchvision import transforms as T
 
@@ -48,6 +51,11 @@ def mapped(scratch):
 
 def shifted():
     return T.Compose([T.RandomCrop(28, padding=2), T.RandomHorizontalFlip(), T.ToTensor()])
+
+
+def in_pairs():
+    """Return documents of which two fill a row of 16."""
+    return numbered_documents([size for index in range(LENGTH) for size in (1 + index % 7, 15 - index % 7)])
 
 
 def plain_stream(fixture):
@@ -90,13 +98,18 @@ ARRAY_SOURCES = {
     "torchvision cifar": lambda scratch: cifar(shifted()),
     "tars": lambda scratch: feedline.Tars(write_shards(scratch), augment()),
     "tars as dicts": lambda scratch: feedline.Tars(write_shards(scratch), augment(), fields={"x": "jpg", "y": "cls"}),
+    "packed": lambda scratch: feedline.Packed(feedline.Tokens(write_megatron(scratch / "text", in_pairs())), 16),
+    "packed datasets": lambda scratch: feedline.Packed(datasets.Dataset.from_dict({"input_ids": in_pairs()}), 16),
+    "grouped": lambda scratch: feedline.Arrays(pixels(LENGTH, 5)),  # The fixture adds group_by.
 }
 # These get a function that gives a fixture by name, so that a server is started only for the sources that need it.
 STREAMS = {"stream": plain_stream, "stream with a transform": image_stream, "smartredis list": smartredis_list}
 
 
 @pytest.fixture(params=[*SOURCES, *ARRAY_SOURCES, *STREAMS])
-def source(request, folder, tmp_path):
+def source(request, folder, tmp_path, monkeypatch):
+    if request.param == "grouped":
+        monkeypatch.setitem(SHUFFLED, "group_by", [index % 3 for index in range(LENGTH)])
     if request.param in STREAMS:
         return STREAMS[request.param](request.getfixturevalue)
     return SOURCES[request.param](folder) if request.param in SOURCES else ARRAY_SOURCES[request.param](tmp_path)

@@ -18,6 +18,7 @@ KINDS = {
     "listings": cache.LISTING_CACHE,
     "shards": cache.SHARD_CACHE,
     "documents": cache.DOCUMENT_CACHE,
+    "packing": cache.PACKING_CACHE,
     "remote": cache.REMOTE_CACHE,
 }
 _LOCK_SECONDS = 5.0

@@ -15,6 +15,7 @@ from feedline.image.lazy import why_off
 from feedline.loading.check_ranks import check_ranks
 from feedline.loading.epoch_range import epochs_of
 from feedline.loading.explain import describe, warnings_for
+from feedline.loading.group_by import GroupedEpochs
 from feedline.loading.iterator import LoaderIterator, LoaderQueues, Setup
 from feedline.loading.lightning_internals import position_to_resume, steps_resumed_by_caller
 from feedline.loading.old_pickles import upgraded
@@ -50,6 +51,7 @@ class Loader(Generic[_Sample]):
         seed: int = 0,
         repeats: float = 1,
         lanes: int = 64,
+        group_by: Any = None,
         generator: torch.Generator | None = None,
         sampler: Any = None,
         batch_sampler: None = None,
@@ -104,7 +106,8 @@ class Loader(Generic[_Sample]):
         self._queues = LoaderQueues()
         if set_seed := scaling_method(dataset, "set_seed"):
             set_seed(self._sampling.seed, self._sampling.shuffled)
-        self._epochs = epochs_of(dataset, self._sampling, self._sharding)
+        covered = dataset, self._sampling, self._sharding
+        self._epochs = epochs_of(*covered) if group_by is None else GroupedEpochs(*covered, group_by)
 
     @property
     def dataset(self) -> Any:

@@ -15,6 +15,9 @@ __all__ = ["Indices", "Kind", "Order", "Picker"]
 
 Kind = Literal["sequential", "shuffled", "with replacement", "blocks"]
 
+# The order is computed for this many samples at a time, since NumPy's cost per call dwarfs a batch's worth of work.
+_CHUNK_SAMPLES = 16384
+
 
 class Picker(Protocol):
     """An endless sequence of indices, in which each epoch takes the next `length` draws."""
@@ -57,6 +60,10 @@ class Order:
         if self.picker is not None:
             kind = self.picker.describe()
         return kind if self.repeats == 1 else f"{kind}, repeats={self.repeats:.15g}"
+
+    def steps_at_a_time(self, batch_size: int) -> int:
+        """Say for how many steps a rank should ask at once."""
+        return max(1, _CHUNK_SAMPLES // batch_size)
 
     def keys(self, epoch: int, positions: Indices) -> Keys:
         """Return the key from which everything random about each position's sample is drawn."""

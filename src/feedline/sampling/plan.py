@@ -13,9 +13,6 @@ from feedline.sampling.order import Indices, Order
 # ranks, "drop" leaves out a partial step, and "repeat" and "mask" add padding.
 Tail = Literal["exact", "even", "drop", "repeat", "mask"]
 
-# The order is computed for this many samples at a time, since NumPy's cost per call dwarfs a batch's worth of work.
-_CHUNK_SAMPLES = 16384
-
 
 class Step(NamedTuple):
     """One rank's share of one global batch."""
@@ -65,7 +62,7 @@ class Plan:
 
     def steps(self, epoch: int, start: int) -> Iterator[Step]:
         length, covered, count = self.order.length, self._covered(start), self.count(start)
-        chunk_steps = max(1, _CHUNK_SAMPLES // self.batch_size)
+        chunk_steps = self.order.steps_at_a_time(self.batch_size)
         for first in range(0, count, chunk_steps):
             last = min(first + chunk_steps, count)
             begin, stop = start + self._boundary(covered, first), start + self._boundary(covered, last)

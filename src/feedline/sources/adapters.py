@@ -5,7 +5,7 @@ A known class is read natively only while it still does what its maker wrote. An
 
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,10 @@ from torchvision.datasets import CIFAR10, MNIST
 from torchvision.datasets.folder import DatasetFolder, default_loader, pil_loader
 
 from feedline.errors import ConfigError
+from feedline.sources import datasets_internals
 from feedline.sources.arrays.columns import Column
 from feedline.sources.arrays.dataset import ArrayReader, check_lengths, labelled_reader
-from feedline.sources.combining import ConcatReader, RemappedReader
+from feedline.sources.combining import ConcatReader, RemappedReader, leaves_of
 from feedline.sources.folder.dataset import ImageFileReader
 from feedline.sources.folder.listing import Listing
 from feedline.sources.protocol import BulkReader, Reader, Source, digest
@@ -46,6 +47,32 @@ class OpaqueReader(Reader):
         return "ident:" + digest(str(ident())) if callable(ident) else super().fingerprint()
 
 
+class DatasetsReader(OpaqueReader):
+    """Reads a Hugging Face `Dataset` through its own code, and knows its contents."""
+
+    is_anonymous = False  # It gives the fingerprint of an unknown dataset, as release 0.1 did.
+
+    def __init__(self, dataset: Any, maker: type) -> None:
+        super().__init__(dataset)
+        self.is_as_made = reads_as(dataset, maker)
+
+    def fingerprint(self) -> str:
+        is_known = not self.is_anonymous and not hasattr(self.dataset, "ident")
+        return datasets_internals.fingerprint_of(self.dataset) if is_known else super().fingerprint()
+
+
+def fingerprint_for(state: Any, reader: Reader) -> str:
+    """Return the reader's fingerprint. If `state` is from a release that knew less of the data, return that one's."""
+    if isinstance(state, Mapping) and any(isinstance(leaf, DatasetsReader) for leaf in leaves_of(reader)):
+        earlier = reader_for(reader.dataset)
+        for leaf in leaves_of(earlier):
+            if isinstance(leaf, DatasetsReader):
+                leaf.is_anonymous = True
+        if state.get("source") == earlier.fingerprint():
+            return earlier.fingerprint()
+    return reader.fingerprint()
+
+
 def scaling_method(dataset: Any, name: str) -> Callable[..., Any] | None:
     """Find `collate` or `set_seed` of a Scaling-style dataset. Without `ident`, such a name may mean something else."""
     method = getattr(dataset, name, None) if callable(getattr(dataset, "ident", None)) else None
@@ -69,6 +96,8 @@ def check_dataset(dataset: Any) -> None:
 
 def reader_for(dataset: Any, dtype: torch.dtype | None = None) -> Reader:
     """Make a reader whose filler writes `dtype`, if that is given, in place of the inputs' floating type."""
+    if (maker := datasets_internals.dataset_class()) is not None and isinstance(dataset, maker):
+        return DatasetsReader(dataset, maker)  # Its class cannot stand in the table, since it is not imported.
     adapter = next((adapter for kind, adapter in _ADAPTERS.items() if isinstance(dataset, kind)), None)
     return (adapter(dataset, dtype) if adapter else None) or OpaqueReader(dataset)
 

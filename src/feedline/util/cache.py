@@ -47,6 +47,7 @@ SHARD_CACHE = CacheFolder(
     "tars-v1", "the members of tar shards", rf"{_KEY}(-\d+)?\.(pages|lock)|{_KEY}\.shard|{_SHORT_KEY}\.manifest"
 )
 DOCUMENT_CACHE = CacheFolder("documents-v1", "where documents begin in token files", rf"{_KEY}\.(npy|lock)")
+PACKING_CACHE = CacheFolder("packing-v1", "lengths of samples, and packed rows", rf"{_KEY}\.(lengths|rows|lock)")
 REMOTE_CACHE = CacheFolder("objects-v1", "pages of remote shards, up to cache_bytes", rf"{_KEY}-\d+\.page")
 REMOTE_USAGE_FILE = "ledger"  # This file in REMOTE_CACHE counts the bytes that the pages take.
 
