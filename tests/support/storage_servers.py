@@ -40,10 +40,17 @@ class Seen(NamedTuple):
     authorization: str
 
 
+class Reply(NamedTuple):
+    status: int
+    headers: dict[str, str] | None = None
+    code: str = ""  # the service's name for the error
+
+
 class FaultyServer(ThreadingHTTPServer):
     """Serves `files` as a web server and as S3, in which a path's first part is the bucket.
 
-    `fault(request)` gives None, a status, or "cut", "short", "drop", "stall", "stall body", "no ranges" or "shifted".
+    `fault(request)` gives None, a status, a `Reply`, or one of "cut", "short", "drop", "stall", "stall body",
+    "no ranges" and "shifted".
     """
 
     request_queue_size = 1024
@@ -54,6 +61,7 @@ class FaultyServer(ThreadingHTTPServer):
         self.fault: Callable[[Seen], int | str | None] = lambda request: None
         self.page_length, self.has_versions = 1000, True
         self.seen: list[Seen] = []
+        self.connections = 0
         self.sent: list[tuple[str, int]] = []  # the path and length of each body
         self.released = threading.Event()  # ends the stalls
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -77,6 +85,10 @@ class FaultyServer(ThreadingHTTPServer):
             self._tags[path] = data, f'"{hashlib.sha1(data).hexdigest()}"'
         return self._tags[path][1]
 
+    def get_request(self):
+        self.connections += 1
+        return super().get_request()
+
     def handle_error(self, request, client_address) -> None:
         """Clients hang up on purpose."""
 
@@ -95,7 +107,7 @@ class _Handler(BaseHTTPRequestHandler):
         path, asked = unquote(path).strip("/"), dict(parse_qsl(query))
         first, _, last = self.headers.get("Range", "").removeprefix("bytes=").partition("-")
         span = (int(first), int(last) + 1) if first else None
-        method = "LIST" if "list-type" in asked else self.command
+        method = "LIST" if "list-type" in asked or asked.get("comp") == "list" else self.command
         upload = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         request = Seen(method, path, span, query, self.headers.get("Authorization", ""))
         server.seen.append(request)
@@ -107,6 +119,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
         elif isinstance(fault, int):  # S3 too repeats the request in its errors
             self._send(fault, f"<Error><Code>Injected</Code>{self.path} {request.authorization}</Error>".encode())
+        elif isinstance(fault, Reply):
+            body = f"<Error><Code>{fault.code}</Code></Error>" if fault.code else ""
+            self._send(fault.status, body.encode(), fault.headers)
+        elif method == "LIST" and "comp" in asked:
+            self._send(200, self._azure_listing(path, asked.get("prefix", "")))
         elif method == "LIST":
             self._send(200, self._listing(path, asked), fault=fault)
         elif method == "PUT":
@@ -146,6 +163,16 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "stall body":
             self.server.released.wait()
 
+    def _azure_listing(self, container: str, prefix: str) -> bytes:
+        rows = [
+            f"<Blob><Name>{escape(path[len(container) + 1 :])}</Name><Properties><Etag>{self.server.tag(path)}</Etag>"
+            f"<Last-Modified>Mon, 01 Jan 2024 00:00:00 GMT</Last-Modified><Content-Length>{len(data)}</Content-Length>"
+            "<Content-Type>application/x-tar</Content-Type><ResourceType>file</ResourceType></Properties></Blob>"
+            for path, data in self.server.files.items()
+            if path.startswith(f"{container}/{prefix}")
+        ]
+        return f"<EnumerationResults><Blobs>{''.join(rows)}</Blobs></EnumerationResults>".encode()
+
     def _listing(self, bucket: str, asked: dict[str, str]) -> bytes:
         prefix, after = asked.get("prefix", ""), asked.get("continuation-token", asked.get("start-after", ""))
         keys = sorted(path[len(bucket) + 1 :] for path in self.server.files if path.startswith(f"{bucket}/{prefix}"))
@@ -184,7 +211,7 @@ def server(loopback_only) -> Iterator[FaultyServer]:
         yield running
 
 
-def failing(*faults: int | str, method: str = "GET") -> Callable[[Seen], int | str | None]:
+def failing(*faults: int | str | Reply, method: str = "GET") -> Callable[[Seen], int | str | None]:
     """Each of these faults once, on the first requests of one kind."""
     left = iter(faults)
     return lambda request: next(left, None) if request.method == method else None

@@ -21,6 +21,7 @@ from typing import Any, BinaryIO, NamedTuple
 from feedline.errors import ConfigError
 from feedline.sampling.permutation import Indices
 from feedline.storage.disk_cache import DiskCache
+from feedline.storage.finding import find_objects
 from feedline.storage.local import find_files, open_file, read_file, read_range, write_file
 from feedline.storage.objects import (
     StorageError,
@@ -32,7 +33,7 @@ from feedline.storage.objects import (
     shown,
 )
 from feedline.storage.prefetch import current
-from feedline.storage.remote import Remote, find_objects
+from feedline.storage.remote import Remote
 
 __all__ = ["ByteRanges", "Storage", "StorageError", "StoredObject", "check_path", "is_url", "shown"]
 

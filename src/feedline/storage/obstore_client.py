@@ -18,66 +18,45 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from multiprocessing.connection import Connection
-from typing import Any, Literal, NamedTuple
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
-_MAX_STORES = 256  # Each presigned URL needs a store of its own.
+from feedline.storage import messages
+from feedline.storage.messages import Answer, FailedRequest, ObjectInfo, Request, Response
+
+_MAX_STORES = 256  # A URL with a query needs a store of its own.
+_UPLOAD_BYTES = 1 << 24  # An upload gets five minutes for each of these.
 _LISTING_RETRIES = 3  # Only obstore can ask again for one page of a listing, so it does these retries.
-_STATUS = re.compile(r"status code: ((\d{3})[A-Za-z ]*)")
-_SERVICE_CODE = re.compile(r"<Code>(\w{1,40})</Code>")
+_STATUS = re.compile(r"status code: (\d{3})([A-Za-z ]*)")
+_S3_REQUEST = re.compile(r"Generic S3 error: Error performing [A-Z]+ (\S+)")
+_TOKEN_REQUEST = re.compile(r"Generic \w+ error: Error (performing token request|getting token response)")
+_PROVIDER = re.compile(r"The operation lacked valid authentication credentials for path External \w+ credential")
+_VAGUE = re.compile(r"the server answered (400|403|503)")
 _URL = re.compile(r"\w+://\S+")
 _SECRET_NAME = re.compile(r"key|secret|token|password|account|signature|authorization", re.IGNORECASE)
 _RELAY_PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; from feedline.storage.obstore_client import serve; serve(int(sys.argv[1]))"
 )
 
-Verb = Literal["head", "get", "put", "list", "list level"]
-FailureKind = Literal[
-    "missing", "denied", "refused", "no ranges", "past the end", "options", "unreachable", "transient"
-]
-
-
-@dataclass(frozen=True)
-class Request:
-    verb: Verb
-    base: str = field(repr=False)  # This is a bucket, or a web server with a query.
-    path: str
-    options: Mapping[str, Any] = field(repr=False)
-    options_id: str  # Requests with the same id have the same options, so they can share a store.
-    byte_range: tuple[int, int] | None = None
-    data: bytes = field(default=b"", repr=False)
-    between: tuple[str, str] | None = None  # A listing may leave out the paths that are not between these.
-
-
-class ObjectInfo(NamedTuple):
-    path: str
-    size: int
-    version: str
-
-
-class Response(NamedTuple):
-    objects: list[ObjectInfo]
-    data: bytes | memoryview = b""
-
-
-class FailedRequest(NamedTuple):
-    kind: FailureKind
-    reason: str
-
-
 # A forked process must never drop these stores, since that would call into obstore.
-_stores: dict[tuple[str, str, bool], Any] = {}
+_stores: dict[tuple[str, str, bool, int], Any] = {}
 _stores_lock = threading.Lock()
 _relay: "_Relay | None" = None
 
 
-def perform(request: Request) -> Response | FailedRequest:
-    return _perform_here(request) if _relay is None else _relay.perform(request)
+def perform(request: Request) -> Answer:
+    answer = _perform_here(request) if _relay is None else _relay.perform(request)
+    if request.verb == "head" and isinstance(answer, FailedRequest) and _VAGUE.match(answer.reason):
+        # The reply to HEAD has no body, and only that tells an expired token from a wrong region, or throttling.
+        detailed = perform(replace(request, verb="get", byte_range=(0, 1)))
+        if isinstance(detailed, FailedRequest) and detailed.kind not in ("past the end", "no ranges"):
+            return detailed
+    return answer
 
 
-def _perform_here(request: Request) -> Response | FailedRequest:
+def _perform_here(request: Request) -> Answer:
     try:
         store = _store_for(request)
     except ImportError:
@@ -123,27 +102,31 @@ def _send(store: Any, request: Request) -> Response:
 
 
 def _object_info(meta: Mapping[str, Any]) -> ObjectInfo:
-    tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')  # Listings and reads quote the ETag differently.
-    return ObjectInfo(meta["path"], meta["size"], tag or str(int(meta["last_modified"].timestamp()) or ""))
+    return ObjectInfo(meta["path"], meta["size"], messages.version_of(meta["e_tag"], meta["last_modified"].timestamp()))
 
 
 def _store_for(request: Request) -> Any:
     """Return a store for the request. The most recently used stores are kept, with their connections."""
     is_listing = request.verb.startswith("list")
-    name = request.options_id, request.base, is_listing
+    upload_minutes = 5 * (1 + len(request.data) // _UPLOAD_BYTES) if request.verb == "put" else 0
+    name = request.options_id, request.base, is_listing, upload_minutes
     with _stores_lock:
-        store = _stores.pop(name, None) or _new_store(request, _LISTING_RETRIES if is_listing else 0)
+        store = _stores.pop(name, None) or _new_store(request, _LISTING_RETRIES if is_listing else 0, upload_minutes)
         _stores[name] = store
         if len(_stores) > _MAX_STORES:
             del _stores[next(iter(_stores))]
         return store
 
 
-def _new_store(request: Request, retries: int) -> Any:
+def _new_store(request: Request, retries: int, upload_minutes: int) -> Any:
     import obstore.store
 
     options = dict(request.options)
-    client: Any = {"read_timeout": "20s", "timeout": "5min", **options.pop("client_options")}
+    given = options.pop("client_options")
+    client: Any = {**messages.TIMEOUTS, **given}
+    if upload_minutes:
+        del client["read_timeout"]  # It would run while the data is sent, and the server is rightly silent then.
+        client["timeout"] = given.get("timeout", f"{upload_minutes}min")
     retry: Any = {"max_retries": retries}
     if not request.base.startswith(("http://", "https://")):
         return obstore.store.from_url(request.base, client_options=client, retry_config=retry, **options)
@@ -158,25 +141,38 @@ def _new_store(request: Request, retries: int) -> Any:
 
 def _classify(error: Exception, request: Request) -> FailedRequest:
     text = str(error)
+    if _PROVIDER.match(text):
+        return FailedRequest("no credentials", _summary(error, request))
+    failure = _classify_text(text) or FailedRequest("refused", _summary(error, request))
+    if not _asks_for_credentials(text, request):
+        return failure
+    kind = failure.kind if failure.kind in ("unreachable", "transient", "throttled") else "no credentials"
+    return FailedRequest(kind, f"the credential service gave no credentials, since {failure.reason}")
+
+
+def _classify_text(text: str) -> FailedRequest | None:
     if status := _STATUS.search(text):
-        code, named = int(status[2]), _SERVICE_CODE.search(text)
-        reason = f"the server answered {status[1].strip()}" + (f" ({named[1]})" if named else "")
-        if code >= 500 or code in (408, 429) or (named and named[1] == "RequestTimeout"):
-            return FailedRequest("transient", reason)
-        kinds: dict[int, FailureKind] = {401: "denied", 403: "denied", 404: "missing", 416: "past the end"}
-        return FailedRequest(kinds.get(code, "refused"), reason)
+        return messages.error_reply(int(status[1]), status[2].strip(), text)
+    if "Not a file, got x-ms-resource-type" in text:
+        return FailedRequest("missing", "it is a folder")
     if "RangeNotSupported" in text or "NotPartial" in text:
-        return FailedRequest("no ranges", "the server ignores Range requests")
+        return messages.NO_RANGES
     if "UnexpectedRange" in text:
-        return FailedRequest("past the end", "the server sent other bytes than were asked for")
+        return messages.OTHER_BYTES
     if "kind: Connect" in text or "ConnectError" in text:
-        why = "its certificate is not trusted" if "InvalidCertificate" in text else "no connection could be made"
-        return FailedRequest("unreachable", why)
+        return messages.UNTRUSTED if "InvalidCertificate" in text else messages.NO_CONNECTION
     if "TimedOut" in text or "kind: Timeout" in text:
-        return FailedRequest("transient", "the server stalled")
+        return messages.STALLED
     if "HttpError" in text and "BadScheme" not in text:
-        return FailedRequest("transient", "the connection was cut")
-    return FailedRequest("refused", _summary(error, request))
+        return messages.CUT
+    return None
+
+
+def _asks_for_credentials(text: str, request: Request) -> bool:
+    """Tell whether the request that failed went to a credential service. For S3, only its URL shows that."""
+    if asked := _S3_REQUEST.match(text):
+        return not request.path or not unquote(asked[1]).endswith(request.path.strip("/"))
+    return _TOKEN_REQUEST.match(text) is not None
 
 
 def _summary(error: BaseException, request: Request) -> str:
@@ -209,7 +205,7 @@ class _Relay:
         self.process: subprocess.Popen[bytes] | None = None
         self.idle: list[Connection] = []
 
-    def perform(self, request: Request) -> Response | FailedRequest:
+    def perform(self, request: Request) -> Answer:
         try:
             message = pickle.dumps(request)
         except Exception as error:
@@ -218,7 +214,7 @@ class _Relay:
         try:
             connection = self._connection()
             connection.send_bytes(message)
-            answer: Response | FailedRequest = connection.recv()
+            answer: Answer = connection.recv()
         except (EOFError, OSError):
             return FailedRequest("transient", "the process that makes the requests has ended")
         self.idle.append(connection)
@@ -254,7 +250,7 @@ def _serve_connection(connection: Connection) -> None:
             connection.send(_perform_pickled(connection.recv_bytes()))
 
 
-def _perform_pickled(message: bytes) -> Response | FailedRequest:
+def _perform_pickled(message: bytes) -> Answer:
     try:
         request = pickle.loads(message)
     except (AttributeError, ImportError) as error:

@@ -1,38 +1,45 @@
-"""Finds and reads objects in buckets and on web servers. It retries while that may help, and checks each response."""
+"""Lists, reads and writes objects in buckets and on web servers. It retries if that may help, and checks replies."""
 
-import contextlib
+import logging
 import os
 import random
 import threading
 import time
 import uuid
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from feedline.errors import ConfigError, whole_number
-from feedline.storage.objects import (
-    StorageError,
-    StoredObject,
-    changed_error,
-    check_address,
-    is_glob,
-    is_web,
-    literal_prefix,
-    matches_glob,
-    shown,
+from feedline.storage.messages import (
+    Answer,
+    FailedRequest,
+    FailureKind,
+    ObjectInfo,
+    Request,
+    Response,
+    Verb,
+    failed_with,
 )
-from feedline.storage.obstore_client import FailedRequest, FailureKind, ObjectInfo, Request, Response, Verb, perform
-from feedline.util.threads import in_order
+from feedline.storage.objects import StorageError, StoredObject, changed_error, check_address, is_web, shown
+from feedline.storage.obstore_client import perform
+
+if TYPE_CHECKING:
+    from feedline.storage.web_client import WebClient
 
 _BUCKET_SCHEMES = "s3", "s3a", "gs", "az", "azure", "abfs", "abfss", "adl"
 _FIRST_CONTACT_ATTEMPTS = 4  # If a server has never answered, a wrong address is more likely than an outage.
 _FIXES: dict[FailureKind, str] = {
     "missing": "check the name, and that nothing deletes the data while it is read",
     "denied": "check the credentials in the environment or in storage_options, and that they have not expired",
+    "no credentials": (
+        "give the machine a role, or put credentials in the environment or in storage_options (a public bucket needs "
+        "storage_options={'skip_signature': True})"
+    ),
+    "wrong clock": "set this machine's clock, which is too far off for a signature to hold",
+    "archived": "restore the object from the archive tier, from which it cannot be read",
     "refused": "check the URL, and the endpoint and region in the environment or in storage_options",
     "no ranges": "serve the files from one that honours them, such as nginx or any S3 server, or copy them to a disk",
     "past the end": "check the server, and any proxy on the way",
@@ -41,14 +48,18 @@ _FIXES: dict[FailureKind, str] = {
         "storage_options={'skip_signature': True})"
     ),
     "transient": "check the server, or allow more time with storage_options['retry_config']",
+    "throttled": (
+        "make fewer requests with shuffle='blocks' and cache_bytes=, log in for a higher limit, or raise retry_timeout "
+        "in storage_options['retry_config']"
+    ),
 }
-_PARALLEL_LOOKUPS = 32
-_WORTH_A_LISTING = 16  # For this many names in one folder, one listing is cheaper than a request for each.
+_NOTICED_SECONDS = 10
 _ENDPOINT_VARIABLES = {
     "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
     "gs": ("GOOGLE_BASE_URL",),
     "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_NAME"),
 }
+_log = logging.getLogger("feedline")
 _jitter = random.SystemRandom()  # The global generator belongs to the sample, so nothing here draws from it.
 
 
@@ -59,6 +70,9 @@ class StorageOptions:
     miss some truncated responses.
     """
 
+    # These hold unless the user sets limits. Rate limits are commonly counted over five minutes.
+    throttled_patience, counts_throttling = 900.0, False
+
     def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
         options = _mapping("storage_options", storage_options)
         options |= _mapping("storage_options['config']", options.pop("config", None))
@@ -67,6 +81,8 @@ class StorageOptions:
             self._client["allow_http"] = options.pop("allow_http")
         retry = _mapping("storage_options['retry_config']", options.pop("retry_config", None))
         backoff = _mapping("retry_config['backoff']", retry.pop("backoff", None))
+        self.counts_throttling = "max_retries" in retry
+        self.throttled_patience = _number("retry_timeout", retry.get("retry_timeout", self.throttled_patience))
         self.retries = whole_number("max_retries", retry.pop("max_retries", 10), 0)
         self.patience = _number("retry_timeout", retry.pop("retry_timeout", 180))
         self._first_pause = _number("init_backoff", backoff.pop("init_backoff", 0.1))
@@ -103,7 +119,7 @@ class StorageOptions:
 
     def pauses(self) -> Iterator[float]:
         pause = self._first_pause
-        for _ in range(self.retries):
+        while True:
             yield _jitter.uniform(0.5, 1) * min(pause, self._longest_pause)
             pause = min(pause * self._growth, self._longest_pause)
 
@@ -124,6 +140,9 @@ def _number(name: str, value: Any) -> float:
 class Remote:
     """The buckets and web servers that one set of `storage_options` reaches."""
 
+    _web: "WebClient | None" = None
+    _has_told = False
+
     def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
         self._settings = StorageOptions(storage_options)
         self._has_answered = False
@@ -131,9 +150,9 @@ class Remote:
     def head(self, address: str) -> StoredObject | None:
         # A presigned URL is good for GET alone, and some web servers do not support HEAD.
         answer = None if is_web(address) and "?" in address else self._request("head", address)
-        if answer is None or (is_web(address) and _failed_with(answer, "denied", "refused")):
+        if answer is None or (is_web(address) and failed_with(answer, "denied", "refused")):
             answer = self._request("get", address, byte_range=(0, 1))
-        if _failed_with(answer, "missing"):
+        if failed_with(answer, "missing"):
             return None
         return self._object(address, _successful(answer, "find", address).objects[0])
 
@@ -148,8 +167,8 @@ class Remote:
         self, stored: StoredObject, start: int, stop: int, quit: threading.Event | None = None
     ) -> bytes | memoryview:
         byte_range = None if stop - start == stored.size else (start, stop)
-        answer = self._request("get", stored.address, quit, byte_range=byte_range)
-        if _failed_with(answer, "past the end") and (now := self.head(stored.address)) and now != stored:
+        answer = self._request("get", stored.address, quit, byte_range=byte_range, is_checked=True)
+        if failed_with(answer, "past the end") and (now := self.head(stored.address)) and now != stored:
             raise changed_error(stored, now.size, now.version)
         (info,), data = _successful(answer, "read", stored.address)
         if (info.size, info.version) != (stored.size, stored.version):
@@ -158,7 +177,7 @@ class Remote:
 
     def get(self, address: str) -> bytes | None:
         answer = self._request("get", address)
-        return None if _failed_with(answer, "missing") else bytes(_successful(answer, "read", address).data)
+        return None if failed_with(answer, "missing") else bytes(_successful(answer, "read", address).data)
 
     def put(self, address: str, data: bytes) -> None:
         _successful(self._request("put", address, data=bytes(data)), "write", address)
@@ -166,27 +185,68 @@ class Remote:
     def _object(self, address: str, info: ObjectInfo) -> StoredObject:
         return StoredObject(shown(address), info.size, info.version, address, self._settings.endpoint(_scheme(address)))
 
-    def _request(
-        self, verb: Verb, address: str, quit: threading.Event | None = None, **details: Any
-    ) -> Response | FailedRequest:
+    def _request(self, verb: Verb, address: str, quit: threading.Event | None = None, **details: Any) -> Answer:
         check_address(address)
         options = self._settings.options(_scheme(address))
         request = Request(verb, *_split(address), options, self._settings.name, **details)
-        began, pauses, attempts = time.monotonic(), self._settings.pauses(), 0
+        retries = _Retries(self._settings)
         while True:
-            answer, attempts = _check_length(perform(request), request), attempts + 1
-            self._has_answered |= not _failed_with(answer, "unreachable")
-            if isinstance(answer, Response) or not _failed_with(answer, "transient", "unreachable"):
+            answer = _check_length(self._perform(request), request)
+            self._has_answered |= not failed_with(answer, "unreachable")
+            if isinstance(answer, Response) or answer.kind not in ("transient", "unreachable", "throttled"):
                 return answer
-            pause, spent = next(pauses, None), time.monotonic() - began
-            is_hopeless = not self._has_answered and attempts >= _FIRST_CONTACT_ATTEMPTS
-            if pause is None or is_hopeless or spent + pause > self._settings.patience:
-                return answer._replace(reason=f"{answer.reason} ({attempts} attempt(s) in {spent:.0f} s)")
-            if (quit or threading.Event()).wait(pause):
+            pause = retries.next_pause(answer)
+            if pause is None or (not self._has_answered and retries.attempts >= _FIRST_CONTACT_ATTEMPTS):
+                asked = f", and it asks for a pause of {answer.retry_after:.0f} s" if answer.retry_after else ""
+                tried = f"{retries.attempts} attempt(s) in {retries.seconds:.0f} s{asked}"
+                return answer._replace(reason=f"{answer.reason} ({tried})")
+            if answer.kind == "throttled" and retries.seconds + pause > _NOTICED_SECONDS and not self._has_told:
+                self._has_told = True
+                _log.warning("Waiting to read %s, since %s; the job is being throttled.", shown(address), answer.reason)
+            if _wait(pause, quit):
                 return answer
 
+    def _perform(self, request: Request) -> Answer:
+        if not is_web(request.base):
+            return perform(request)
+        if self._web is None:
+            from feedline.storage.web_client import WebClient  # Local data should not pay for importing urllib3.
 
-def _check_length(answer: Response | FailedRequest, request: Request) -> Response | FailedRequest:
+            self._web = vars(self).setdefault("_web", WebClient())  # Another thread may have been quicker.
+        return self._web.perform(request)
+
+
+class _Retries:
+    """The attempts at one request. Throttling is limited by time, and uses up nothing that other faults are allowed."""
+
+    def __init__(self, settings: StorageOptions) -> None:
+        self._settings, self._pauses = settings, settings.pauses()
+        self._began = self._unthrottled_since = time.monotonic()
+        self.attempts = self._faults = 0
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def next_pause(self, failure: FailedRequest) -> float | None:
+        """Count a failed attempt, and return the pause before the next one, or None if there is to be none."""
+        settings, pause = self._settings, next(self._pauses)
+        self.attempts += 1
+        self._faults += failure.kind != "throttled" or settings.counts_throttling
+        if failure.kind == "throttled":
+            pause += failure.retry_after  # The random part keeps the ranks from all coming back at once.
+            self._unthrottled_since = time.monotonic() + pause
+            has_time = self.seconds + pause <= settings.throttled_patience
+        else:
+            has_time = time.monotonic() + pause - self._unthrottled_since <= settings.patience
+        return pause if has_time and self._faults <= settings.retries else None
+
+
+def _wait(seconds: float, quit: threading.Event | None) -> bool:
+    return (quit or threading.Event()).wait(seconds)
+
+
+def _check_length(answer: Answer, request: Request) -> Answer:
     """Catch what looks complete to obstore: a body that ends with its connection, or a range of the wrong length."""
     if isinstance(answer, Response) and request.verb == "get":
         size = answer.objects[0].size
@@ -196,11 +256,7 @@ def _check_length(answer: Response | FailedRequest, request: Request) -> Respons
     return answer
 
 
-def _failed_with(answer: Response | FailedRequest, *kinds: FailureKind) -> bool:
-    return isinstance(answer, FailedRequest) and answer.kind in kinds
-
-
-def _successful(answer: Response | FailedRequest, verb: str, address: str) -> Response:
+def _successful(answer: Answer, verb: str, address: str) -> Response:
     if isinstance(answer, Response):
         return answer
     if answer.kind == "options":
@@ -225,59 +281,3 @@ def _split(address: str) -> tuple[str, str]:
     if query or "%2f" in path.lower() or "//" in path:  # These must reach the server exactly as written.
         return f"{base}/{path}{mark}{query}", ""
     return base, unquote(path)
-
-
-def find_objects(remote: Remote, names: list[str], inside: str) -> dict[str, list[StoredObject]]:
-    """Return the objects that each name stands for, in few requests. Stop at the first name that has none."""
-    for name in names:
-        check_address(name)
-    listed = _find_by_listing(remote, names)
-    found = {name: [listed[name]] for name in names if name in listed}
-    others = [name for name in dict.fromkeys(names) if name not in listed]
-    if others:
-        # The first name is looked up alone, so that a wrong address fails only once.
-        found[others[0]] = _resolve(remote, others[0], inside)
-    if len(others) > 1 and found[others[0]]:
-        answers = in_order(lambda name: _resolve(remote, name, inside), others[1:], _PARALLEL_LOOKUPS, "feedline-find")
-        with contextlib.closing(answers):
-            for name, objects in zip(others[1:], answers, strict=True):
-                found[name] = objects
-                if not objects:
-                    break
-    return found
-
-
-def _find_by_listing(remote: Remote, names: list[str]) -> dict[str, StoredObject]:
-    folders = defaultdict(list)
-    for name in names:
-        if not is_web(name) and not is_glob(name) and not _is_folder(name):
-            folders[name.rpartition("/")[0]].append(name)
-    listed: dict[str, StoredObject] = {}
-    for folder, in_folder in folders.items():
-        if len(in_folder) >= _WORTH_A_LISTING:
-            with contextlib.suppress(StorageError):  # A user who may read need not be allowed to list.
-                listed |= {
-                    each.address: each for each in remote.listing(folder, True, (min(in_folder), max(in_folder)))
-                }
-    return listed
-
-
-def _resolve(remote: Remote, name: str, inside: str) -> list[StoredObject]:
-    pattern = f"{name.rstrip('/')}/{inside}" if _is_folder(name) else name
-    if not is_glob(pattern):
-        if one := remote.head(name):
-            return [one]
-        return [] if is_web(name) else _resolve(remote, name + "/", inside)
-    if is_web(name):
-        raise ConfigError(f"{shown(name)} needs a listing, which web servers lack; write a range, {{000..099}}.tar.")
-    folder = literal_prefix(pattern).rpartition("/")[0]
-    if folder.count("/") < 2:
-        raise ConfigError(f"{name} has a wildcard in the bucket's name; name the bucket in full.")
-    wanted = pattern[len(folder) + 1 :].split("/")
-    objects = remote.listing(folder, is_deep=len(wanted) > 1 or wanted == ["**"])
-    kept = [each for each in objects if matches_glob(each.url[len(folder) + 1 :].split("/"), wanted)]
-    return sorted(kept, key=lambda each: each.url)
-
-
-def _is_folder(name: str) -> bool:
-    return shown(name) == name and (name.endswith("/") or name.count("/") == 2)
