@@ -200,7 +200,13 @@ class PageRows(Rows):
             return whole, read(), read()
 
         whole, (origin, stop), last_put = stream.server.with_connection(stream.key, exchange)
-        check_still_there(stream, self._cut, (origin.decode(), int(stop)) if origin and stop else None)
+        found = (origin.decode(), int(stop)) if origin and stop else None
+        is_behind = found is None or found[1] < self._cut.stop or int(last_put or 0) < self._info.last_number
+        # After a failover the old primary still answers reads, but may not have the newest samples yet.
+        if is_behind and stream.server.has_moved(stream.key):
+            self.fetch(indices, columns, rows)
+            return
+        check_still_there(stream, self._cut, found)
         stream.check_last_put(self._info, last_put)
         if not all(whole):
             raise StreamError(

@@ -16,7 +16,9 @@ Node = tuple[str, int] | None  # This is a host and port, or None for the addres
 
 _FORMS = "redis://[[user]:password@]host:port[/db], rediss:// for TLS, or unix://[:password@]/path"
 # Older versions of redis-py have no exception classes for these replies.
-_TRANSIENT_REPLIES = "BUSY", "MOVED", "ASK", "TRYAGAIN", "CLUSTERDOWN"
+_TRANSIENT_REPLIES = "BUSY", "MOVED", "ASK", "TRYAGAIN", "CLUSTERDOWN", "MASTERDOWN", "NOREPLICAS", "UNBLOCKED"
+# A script's failure has only this text to show that the roles or the slots are changing.
+_TRANSIENT_IN_SCRIPT = re.compile(r"-(READONLY|NOREPLICAS) |access a non local key|while the cluster is down")
 
 
 def import_redis() -> Any:
@@ -120,4 +122,6 @@ def is_transient(error: Exception) -> bool:
         return False
     moving = kinds.AskError, kinds.TryAgainError, kinds.ClusterDownError, kinds.ReadOnlyError
     transient = kinds.ConnectionError, kinds.TimeoutError, OSError, *moving
-    return isinstance(error, transient) or str(error).partition(" ")[0] in _TRANSIENT_REPLIES
+    if isinstance(error, transient) or str(error).partition(" ")[0] in _TRANSIENT_REPLIES:
+        return True
+    return "user_script" in str(error) and _TRANSIENT_IN_SCRIPT.search(str(error)) is not None

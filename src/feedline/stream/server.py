@@ -88,6 +88,12 @@ class Server:
     def node_of(self, key: str) -> Node:
         return self._retry(lambda: self._owner(key))
 
+    def has_moved(self, key: str) -> bool:
+        """Ask anew which node has `key`, and tell whether it is another one than was in use."""
+        before = self.node_of(key)
+        self._owners = None
+        return self.node_of(key) != before
+
     def wait_for_entry(self, key: str, after: bytes | str, seconds: float) -> None:
         """Block until the Redis stream at `key` has an entry later than `after`. This may return before `seconds`."""
         milliseconds = max(1, math.ceil(1000 * min(seconds, _LONGEST_BLOCK_SECONDS)))
@@ -140,9 +146,15 @@ class Server:
                     "for TLS, its ssl_ca_certs."
                 )
             failing_since, self._owners = failing_since or time.monotonic(), None
+            self.close()  # The idle connections may lead to a node that the address no longer stands for.
             limit = self.timeout if timeout is None else timeout
             limit = limit if self._has_answered else min(limit, _FIRST_CONTACT_SECONDS)
             if (left := failing_since + limit - time.monotonic()) <= 0:
+                if is_refusal:
+                    raise StreamError(
+                        f"The Redis server at {self} was not ready for {limit:g} s ({failure}); check that any "
+                        "failover or resharding has finished, and that the URL leads to a primary."
+                    )
                 raise StreamError(
                     f"The Redis server at {self} could not be reached for {limit:g} s ({failure}); check that it is "
                     "running, and the URL."
@@ -187,18 +199,33 @@ class Server:
         return self._ask_for_slots(last)
 
     def _ask_for_slots(self, seed: Node) -> list[Node]:
-        owners, shards = [seed], []
-        # A server that is not part of a cluster refuses the command.
-        with contextlib.suppress(import_redis().ResponseError), self._connection(seed) as connection:
-            shards = connection.ask("CLUSTER", "SLOTS")
-        host = (seed or self.address.node or ("", 0))[0]
-        for first, last, (name, port, *_), *_ in shards:
-            node = (name.decode() if name else host, port)
-            owners += [seed] * (_SLOTS - len(owners))
-            owners[first : last + 1] = [node] * (last + 1 - first)
-        self._seeds = list(dict.fromkeys([seed, *self._seeds, *owners]))
+        shards = self._ask_if_allowed(seed, "CLUSTER", "SLOTS")
+        if shards == []:
+            raise import_redis().ConnectionError("the node has left its cluster, or has yet to join one")
+        owners = [self._primary_of(seed)] if shards is None else [seed] * _SLOTS
+        known, host = [*owners[:1], *self._seeds], (seed or self.address.node or ("", 0))[0]
+        for first, last, *members in shards or ():
+            nodes = [(name.decode() if name else host, port) for name, port, *_ in members]  # The primary comes first.
+            owners[first : last + 1] = nodes[:1] * (last + 1 - first)
+            known += nodes
+        self._seeds = list(dict.fromkeys(known))
         self._owners, self._has_answered = owners, True
         return owners
+
+    def _primary_of(self, node: Node) -> Node:
+        """After a failover, the address may be a replica's. Return its primary if that can be reached, or else it."""
+        role = self._ask_if_allowed(node, "ROLE")
+        if role and role[0] == b"slave" and self.address.node:
+            with contextlib.suppress(import_redis().RedisError, OSError):
+                if self._ask_if_allowed(primary := (role[1].decode(), role[2]), "ROLE"):
+                    return primary
+        return node
+
+    def _ask_if_allowed(self, node: Node, *command: str) -> Any:
+        """Return the reply, or None if the node refuses the command, as one outside a cluster does with CLUSTER."""
+        with self._connection(node) as connection, contextlib.suppress(import_redis().ResponseError):
+            return connection.ask(*command)
+        return None
 
 
 class KeyListener:

@@ -8,13 +8,22 @@ local SIZES = {
 }
 
 local call, home = redis.call, KEYS[1]
+local function refuse(code, text) return redis.error_reply(code .. ' ' .. text) end
+if not string.match(home, '^feedline:{[^{}]+}$') then return refuse('USAGE', 'the key must be feedline:{NAME}') end
+
+-- While a cluster moves this slot, any call on a key that is absent fails, and would leave an action half done. The
+-- keys are too many to declare, so one that never exists is tried before anything is written.
+if redis.pcall('HGETALL', home .. ':absent').err then
+  call('HGETALL', home)  -- This reports any other cause, such as a user without the right to read.
+  return refuse('TRYAGAIN', 'the cluster is moving the stream')
+end
+
 local clock = call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local stored, info = call('HGETALL', home), {}
 for i = 1, #stored, 2 do info[stored[i]] = stored[i + 1] end
 local first, stop, limit = tonumber(info.first), tonumber(info.stop), tonumber(info.max_samples)
 
-local function refuse(code, text) return redis.error_reply(code .. ' ' .. text) end
 local function own(part) return home .. ':' .. info.origin .. ':' .. part end
 local function whole(text) return text and string.match(text, '^%d+$') and tonumber(text) end
 local function announce(channel) call('XADD', home .. ':' .. channel, 'MAXLEN', 1, '*', 'stop', stop) end
@@ -267,7 +276,6 @@ end
 
 local action = ARGV[1]
 if not actions[action] then return refuse('USAGE', 'the first argument must be open, put or finish') end
-if not string.match(home, '^feedline:{[^{}]+}$') then return refuse('USAGE', 'the key must be feedline:{NAME}') end
 if #stored > 0 and info.version ~= VERSION then
   return refuse('VERSION', 'its format has version ' .. tostring(info.version) .. ' and this is version ' .. VERSION)
 end
