@@ -18,7 +18,7 @@ from feedline.runtime.failures import Failure
 from feedline.runtime.processes.channel import TensorSpec, bytes_of, pack, size_of, spec_of, unpack
 
 _ALIGNMENT = 64
-_TAG = 0xFEED  # The tag keeps these messages apart from the trainer's own.
+_TAG = 0xFEED  # On gloo, this keeps the messages apart from the trainer's own. NCCL goes by their order alone.
 
 
 class _End:
@@ -81,7 +81,9 @@ class _PeerGroup:
                 f"{dist.get_world_size()}; make it from the process group's rank and world size."
             )
         self._first, *self._peers = ranks
-        self._device = "cpu" if "cpu:" in dist.get_backend_config() else "cuda"
+        # Without `device_id` in init_process_group, "cuda" is the GPU that torch.cuda.set_device chose.
+        self._gpu = getattr(dist.group.WORLD, "bound_device_id", None) or "cuda"
+        self._device = "cpu" if "cpu:" in dist.get_backend_config() else self._gpu
 
     def send(self, value: Any) -> None:
         try:
@@ -100,7 +102,8 @@ class _PeerGroup:
     def receive(self) -> Any:
         length, size = self._receive(2, torch.int64).tolist()
         block = self._receive(size, torch.uint8)
-        skeleton, specs, devices = pickle.loads(block[:length].cpu().numpy().tobytes())
+        skeleton, specs, kinds = pickle.loads(block[:length].cpu().numpy().tobytes())
+        devices = [self._gpu if kind == "cuda" else kind for kind in kinds]
         tensors = [
             block[start : start + size_of((shape, dtype))].view(dtype).view(shape).to(device, copy=True)
             for start, (shape, dtype), device in zip(_starts(length, specs), specs, devices, strict=False)

@@ -30,11 +30,10 @@ class Delivery:
     def here(dtype: torch.dtype | None, channels_last: bool, device: torch.device | None, pin: bool) -> "Delivery":
         """Settle what "cuda" means now, since the current device is known to this thread alone."""
         to_cuda = device is not None and device.type == "cuda"
-        if not torch.cuda.is_available():
+        # Even asking whether there is a GPU starts the driver, after which a forked process cannot use CUDA.
+        if not (to_cuda or pin) or not torch.cuda.is_available():
             if to_cuda:
                 raise ConfigError(f"device={str(device)!r}, but torch finds no CUDA device; use device=None.")
-            return Delivery(dtype, channels_last, device, None)
-        if not (to_cuda or pin):
             return Delivery(dtype, channels_last, device, None)
         has_index = device is not None and to_cuda and device.index is not None
         gpu = device if has_index else torch.device("cuda", torch.cuda.current_device())
@@ -60,7 +59,8 @@ class Delivery:
         if self.device is not None and self.device.type != "cpu":
             return map_tensors(self._to_device, value, "to")
         if self.pinned_for is not None:
-            return map_tensors(lambda part: part.pin_memory(), value, "pin_memory")
+            with torch.cuda.device(self.pinned_for):
+                return map_tensors(lambda part: part.pin_memory(), value, "pin_memory")
         return value
 
     @cached_property
@@ -83,7 +83,10 @@ class Delivery:
         return tensor
 
     def _to_device(self, part: Any) -> Any:
-        return part.to(self.device, non_blocking=True) if isinstance(part, torch.Tensor) else part.to(self.device)
+        # Only CUDA keeps a copy's source safe until it is done. Elsewhere the next batch could overwrite the buffer.
+        if self.gpu is not None and isinstance(part, torch.Tensor):
+            return part.to(self.gpu, non_blocking=True)
+        return part.to(self.device)
 
 
 def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
@@ -117,10 +120,10 @@ class Upload:
         self.source = batch
         self._gpu = gpu
         self._copies: list[torch.Tensor] = []
-        side = _side_stream(gpu)
-        with torch.cuda.stream(side):
+        # Pinning memory and leaving a stream would each open a context on the current GPU, which may be another.
+        with torch.cuda.device(gpu), torch.cuda.stream(side := _side_stream(gpu)):
             self._batch = map_tensors(self._copy, batch, "to")
-        self._copied = side.record_event()
+            self._copied = side.record_event()
 
     def result(self) -> Any:
         """Return the batch for use on the current stream. Anything but a plain, dense tensor is still where it was."""
