@@ -3,6 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from feedline.errors import warn
+from feedline.loading.lightning_internals import version_problem
+
 # A trainer takes a hook that is not its own package's for an override, and would then ignore the model's.
 _OPTIONAL_HOOKS = ("prepare_data", "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -18,6 +21,10 @@ def _installed() -> list[Any]:
         raise ImportError(
             'feedline.lightning needs lightning or pytorch-lightning; run pip install "feedline[lightning]".'
         ) from failure
+    # Of two packages, an old one may well be unused. A trainer of its own is still refused when it resumes.
+    problems = [problem for each in packages if (problem := version_problem(each.__name__.partition(".")[0]))]
+    if len(problems) == len(packages):
+        warn(problems[0])
     return packages
 
 

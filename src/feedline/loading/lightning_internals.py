@@ -3,6 +3,7 @@
 It lives here, and imports nothing of Lightning, because a bare `Loader` under a trainer needs it too.
 """
 
+import re
 import sys
 from types import FrameType
 from typing import Any
@@ -12,10 +13,25 @@ from feedline.loading.position import Position
 from feedline.sampling.plan import Plan
 
 _PACKAGES = ("feedline.", "lightning.", "pytorch_lightning.")
+_OLDEST = 2, 5
+
+
+def version_problem(package: str) -> str | None:
+    """Say what is wrong if this imported package, `lightning` or `pytorch_lightning`, is too old."""
+    version = sys.modules[package].__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= _OLDEST:
+        return None
+    upgrade = f'pip install "{package}>={_OLDEST[0]}.{_OLDEST[1]}"'
+    return f"{package} {version} would repeat a batch when it resumes, so Feedline cannot resume on it; run {upgrade}."
 
 
 def is_resuming(trainer: Any) -> bool:
-    return bool(trainer.fit_loop.restarting)
+    """Tell whether the trainer is starting from a checkpoint, and refuse that if it would miscount the batches."""
+    if not trainer.fit_loop.restarting:
+        return False
+    if problem := version_problem(type(trainer.fit_loop.epoch_progress).__module__.partition(".")[0]):
+        raise StateError(problem)
+    return True
 
 
 def batches_fetched(trainer: Any) -> int:
