@@ -39,3 +39,8 @@ def test_a_module_that_was_used_is_pickled_to_spawned_ranks(tmp_path):
     command = [sys.executable, TESTS / "support/jobs/lightning_spawn.py", root, tmp_path]
     job = subprocess.run(command, env=job_environment(), capture_output=True, text=True, timeout=200)
     assert job.returncode == 0, job.stderr
+
+
+def test_tensor_parallel_peers_share_their_batches_under_fabric_and_accelerate():
+    job = TESTS / "support/jobs/tensor_parallel.py"
+    assert torchrun(4, job, forked=True, preloaded="accelerate, lightning").count("rank passed") == 4

@@ -129,19 +129,19 @@ def job_environment():
     return {**os.environ, "PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
 
 
-def torchrun_command(ranks, script, *arguments, forked=False):
+def torchrun_command(ranks, script, *arguments, forked=False, preloaded="torchvision"):
     """Forked ranks share the seconds that torch's import takes. They also share hash seeds, so not all jobs fork."""
     launcher = ["-m", "torch.distributed.run"]
     if forked:
-        program = "import torchvision, torch.distributed.run as run; run.main()"
+        program = f"import {preloaded}, torch.distributed.run as run; run.main()"
         launcher = ["-c", program, "--run-path", "--start-method=fork"]
     layout = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return [sys.executable, *launcher, *layout, str(script), *map(str, arguments)]
 
 
-def torchrun(ranks, script, *arguments, forked=False):
+def torchrun(ranks, script, *arguments, **launch):
     """Run a real job on loopback, and return what it printed."""
-    command = torchrun_command(ranks, script, *arguments, forked=forked)
+    command = torchrun_command(ranks, script, *arguments, **launch)
     with subprocess.Popen(
         command, env=job_environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as job:

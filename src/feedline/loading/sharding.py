@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from feedline.errors import ConfigError, warn, whole_number
-from feedline.ranks.topology import Topology, detect
+from feedline.ranks.topology import Topology, detect, in_process_group
 from feedline.sampling.order import Order
 from feedline.sampling.plan import Plan, Tail
 
@@ -13,6 +13,8 @@ _log = logging.getLogger("feedline")
 
 
 class Sharding:
+    _is_provisional = False  # The environment does not tell of a mesh, which a trainer makes with its process group.
+
     def __init__(
         self,
         batch_size: int | None,
@@ -40,12 +42,13 @@ class Sharding:
         return self._topology is not None
 
     def topology(self) -> Topology:
-        if self._topology is not None:
+        if self._topology is not None and not (self._is_provisional and in_process_group()):
             return self._topology
         found = detect()
         topology, origin = found or (Topology(), "no process group, RANK or WORLD_SIZE")
         # The fallback to one rank is not kept, or an early len() would stop the job from ever sharding.
         self._topology = topology if found else None
+        self._is_provisional = not in_process_group()
         if topology != self._reported:
             self._reported = topology
             _log.info("Reading as rank %d of %d (%s).", topology.rank, topology.world_size, origin)
@@ -72,6 +75,7 @@ class Sharding:
         """A global batch is cut to `largest_guess`, since the number of ranks that would share it is unknown."""
         own = min(self._size, largest_guess) if self._is_global else self._size
         self._size, self._is_global, self._topology = batch_size or own, False, Topology()
+        self._is_provisional = False
 
     def plan(self, order: Order) -> Plan:
         topology = self.topology()

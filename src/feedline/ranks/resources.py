@@ -10,13 +10,10 @@ import torch.distributed as dist
 
 from feedline.ranks.topology import in_process_group
 
-_LOCAL_RANK_COUNTS = (
-    "LOCAL_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "SLURM_STEP_TASKS_PER_NODE",
-    "SLURM_NTASKS_PER_NODE",
-)
+_SLURM_TASK_COUNTS = "SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE"
+_LOCAL_RANK_COUNTS = "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", *_SLURM_TASK_COUNTS
+_LOCAL_RANKS = "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"
+_PROCESSES = Path("/proc")
 _MEMORY_LIMITS = ("memory.max", "memory.limit_in_bytes")
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -24,10 +21,15 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 def fair_share() -> int:
     """Return this rank's share of the cores."""
-    own = _affinity(0)
+    own, ranks = _affinity(0), _local_ranks()
     # A launcher that pins each rank has divided the cores already, so what the ranks share is the launcher's.
-    shared = min([len(own | _affinity(os.getppid())), *_quotas()])
-    return max(1, min(len(own), int(shared / _local_ranks())))
+    if ranks > 1 and ranks == _count(*_SLURM_TASK_COUNTS) and "TORCHELASTIC_RUN_ID" not in os.environ:
+        # Each rank is a task of Slurm's, whose launcher may be out of sight from a container.
+        allotted = ranks * _count("SLURM_CPUS_PER_TASK") or _count("SLURM_CPUS_ON_NODE")
+        cores = max(allotted, len(own | _affinity(_launcher("SLURM_LOCALID"))))
+    else:
+        cores = len(own | _affinity(_launcher(*_LOCAL_RANKS)))
+    return max(1, min(len(own), int(min([cores, *_quotas()]) / ranks)))
 
 
 def memory_share() -> int:
@@ -45,14 +47,33 @@ def _affinity(pid: int) -> set[int]:
         return set(range(os.cpu_count() or 1)) if pid == 0 else set()
 
 
+def _launcher(*rank_variables: str) -> int:
+    """Return the process that started the ranks. Wrapper scripts below it were started with this rank's number."""
+    marks = {f"{name}={os.environ[name]}" for name in rank_variables if name in os.environ}
+    pid = os.getppid()
+    while marks and marks <= set(_read(_PROCESSES / f"{pid}/environ").split("\0")):
+        if not (parent := re.search(r"^PPid:\s*([1-9]\d*)", _read(_PROCESSES / f"{pid}/status"), re.MULTILINE)):
+            break
+        pid = int(parent[1])
+    return pid
+
+
 def _local_ranks() -> int:
-    for name in _LOCAL_RANK_COUNTS:
+    if count := _count(*_LOCAL_RANK_COUNTS):
+        return count
+    if not in_process_group():
+        return 1
+    gpus = torch.cuda.device_count() if "nccl" in dist.get_backend_config() else 0
+    return min(dist.get_world_size(), gpus or dist.get_world_size())
+
+
+def _count(*variables: str) -> int:
+    """Return the first count that these variables give, or 0."""
+    for name in variables:
         count = os.environ.get(name, "").split("(")[0].split(",")[0]  # Slurm writes "4(x2),3".
         if count.isdecimal() and int(count) > 0:
             return int(count)
-    if in_process_group():
-        return min(dist.get_world_size(), torch.cuda.device_count() or dist.get_world_size())
-    return 1
+    return 0
 
 
 def _quotas() -> Iterator[float]:
@@ -76,6 +97,6 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text()
+        return path.read_text(errors="replace")
     except OSError:
         return ""

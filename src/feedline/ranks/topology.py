@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from feedline.errors import ConfigError, whole_number
+from feedline.ranks.trainer_meshes import accelerate_mesh, lightning_meshes
 
 _MODEL_SIZES = ("tensor_parallel", "pipeline_parallel", "context_parallel")
 # These are the names that a mesh may give its axes, in Topology's order, slowest first.
@@ -116,7 +117,8 @@ def in_process_group() -> bool:
 def detect() -> tuple[Topology, str] | None:
     """Return the layout that the launcher set up and where it was found, or None if there is no sign of one."""
     if in_process_group():
-        return Topology(dist.get_rank(), dist.get_world_size()), "the process group"
+        flat = Topology(dist.get_rank(), dist.get_world_size())
+        return _trainers_layout(flat) or (flat, "the process group")
     rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
     if not rank or not world_size:
         return None
@@ -127,6 +129,23 @@ def detect() -> tuple[Topology, str] | None:
             f"The environment has RANK={rank!r} and WORLD_SIZE={world_size!r}, but they must be whole numbers with "
             "0 <= RANK < WORLD_SIZE; correct them, or pass topology=."
         ) from None
+
+
+def _trainers_layout(flat: Topology) -> tuple[Topology, str] | None:
+    """Return the layout by which accelerate or Lightning would divide a `DataLoader`, if it has made a mesh."""
+    if flat.world_size == 1:
+        return None
+    if (mesh := accelerate_mesh("ds_device_mesh")) is not None:  # This holds only one group's tensor axis.
+        return Topology(flat.rank, flat.world_size, tensor_parallel=mesh.size()), "accelerate's mesh for DeepSpeed"
+    if (mesh := accelerate_mesh("device_mesh")) is not None:
+        return Topology.from_mesh(mesh), "accelerate's mesh"
+    layouts = {Topology.from_mesh(mesh) for mesh in lightning_meshes()}
+    if len(layouts) > 1:
+        raise ConfigError(
+            f"This process has launched {len(layouts)} ModelParallelStrategy objects with different meshes; pass "
+            "topology=feedline.Topology.from_mesh(fabric.strategy.device_mesh) to say which the loader serves."
+        )
+    return (layouts.pop(), "Lightning's mesh") if layouts else None
 
 
 def _read_mesh(mesh: Any) -> tuple[dict[str, int], tuple[int, ...]]:
