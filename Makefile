@@ -20,7 +20,7 @@ COMPILE_BYTECODE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 # A file stays on one worker, so that its fixtures are built once. torch's idle threads must not spin beside the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install test-packages seaweedfs old-pillows demo test test-slow gpu lint format fuzz races
+.PHONY: install test-packages seaweedfs old-pillows token-tools demo test test-slow gpu lint format fuzz races
 
 # With --jobs, the extension compiles while torch unpacks.
 install: $(DEV_TOOLS) $(EXTENSION)
@@ -35,13 +35,21 @@ build/pillow-%: | $(BUILD_TOOLS)
 	$(PIP) install --quiet --no-deps --only-binary :all: --upgrade --target $@.partial 'pillow==$*.*'
 	mv $@.partial $@
 
+# These write the golden token files. They stand apart from the environment, and use its torch.
+token-tools: build/token-tools
+
+build/token-tools: | $(BUILD_TOOLS)
+	$(PIP) install --quiet --no-deps --only-binary :all: --upgrade --target $@.partial \
+		megatron-core==0.16.1 datatrove==0.10.1 humanize loguru
+	mv $@.partial $@
+
 demo: $(PACKAGE) $(EXTENSION)
 	$(BIN)/feedline demo
 
 test: install test-packages
 	$(PYTEST) -m 'not slow'
 
-test-slow: install test-packages seaweedfs old-pillows
+test-slow: install test-packages seaweedfs old-pillows token-tools
 	$(PYTEST) -m slow
 
 # This needs no network once `make install` has run. DEVICE=cpu tries the same code at a tiny size, without a GPU.

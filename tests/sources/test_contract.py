@@ -58,6 +58,12 @@ def in_pairs():
     return numbered_documents([size for index in range(LENGTH) for size in (1 + index % 7, 15 - index % 7)])
 
 
+def token_windows(scratch):
+    for number, tokens in enumerate(np.array_split(np.arange(LENGTH * 8 + 3), 3)):
+        write_megatron(scratch / str(number), np.array_split(tokens, 7))
+    return feedline.Tokens(scratch, 8, positions=True)
+
+
 def plain_stream(fixture):
     written(fixture("place"), LENGTH, finish=True).close()
     return feedline.RedisStream(*fixture("place"), **STREAMED)
@@ -98,6 +104,10 @@ ARRAY_SOURCES = {
     "torchvision cifar": lambda scratch: cifar(shifted()),
     "tars": lambda scratch: feedline.Tars(write_shards(scratch), augment()),
     "tars as dicts": lambda scratch: feedline.Tars(write_shards(scratch), augment(), fields={"x": "jpg", "y": "cls"}),
+    "token windows": token_windows,
+    "token documents": lambda scratch: feedline.Tokens(
+        write_megatron(scratch / "a", np.arange(LENGTH * 3).reshape(-1, 3))
+    ),
     "packed": lambda scratch: feedline.Packed(feedline.Tokens(write_megatron(scratch / "text", in_pairs())), 16),
     "packed datasets": lambda scratch: feedline.Packed(datasets.Dataset.from_dict({"input_ids": in_pairs()}), 16),
     "grouped": lambda scratch: feedline.Arrays(pixels(LENGTH, 5)),  # The fixture adds group_by.

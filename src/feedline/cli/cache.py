@@ -17,7 +17,6 @@ KINDS = {
     "seek": cache.SEEK_CACHE,
     "listings": cache.LISTING_CACHE,
     "shards": cache.SHARD_CACHE,
-    "documents": cache.DOCUMENT_CACHE,
     "packing": cache.PACKING_CACHE,
     "remote": cache.REMOTE_CACHE,
 }

@@ -15,6 +15,7 @@ from feedline.loading.position import Pass, Position, is_for_statement
 from feedline.loading.stats import Stats
 from feedline.runtime.batch_queue import BatchQueue
 from feedline.runtime.batching import globals_restored, run_on_batch
+from feedline.runtime.context_parallel import ContextShare
 from feedline.runtime.delivery import Delivery, StagePart, Upload, keep_part
 from feedline.runtime.shared_buffers import SharedBuffers
 from feedline.runtime.work import BatchResult, Work
@@ -33,6 +34,7 @@ class Setup:
     part: StagePart
     delivery: Delivery
     stats: Stats
+    context: ContextShare | None = None
 
     @cached_property
     def transforms_late(self) -> bool:
@@ -45,6 +47,7 @@ class Setup:
         if (
             self.delivery.gpu is None
             or self.transforms_late
+            or self.context is not None
             or self.part != "all"
             or (result := queue.if_ready()) is None
         ):
@@ -62,6 +65,8 @@ class Setup:
             with Recording(TRANSFORM) as late_costs:
                 batch = self._transformed(batch, step)
             self.stats.add_costs([late_costs])
+        if self.context is not None and self.work.reads:
+            batch = self.context.of(batch)
         batch = self.delivery.deliver(keep_part(self.part, batch), early)
         if self.plan.tail != "mask":
             return batch

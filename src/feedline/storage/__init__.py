@@ -61,7 +61,7 @@ class Storage:
         remote = find_objects(self._remote, [name for name in names if is_url(name)], inside)
         objects = []
         for name in names:
-            if not (found := remote[name] if is_url(name) else find_files(name, inside)):
+            if not (found := remote[name] if is_url(name) else _find_local(name, inside)):
                 raise ConfigError(
                     f"Nothing was found at {shown(name)}; check the name, and the ends of any range. A folder stands "
                     f"for the {inside} directly in it."
@@ -155,6 +155,14 @@ class _RemoteFile(io.RawIOBase):
         target[:count] = self._storage.read(self._stored, self._offset, self._offset + count)
         self._offset += count
         return count
+
+
+def _find_local(name: str, inside: str) -> list[StoredObject]:
+    if not os.path.isdir(os.path.expanduser(name)):
+        return find_files(name, inside)
+    return sorted(
+        (file for each in expand_braces(inside) for file in find_files(name, each)), key=lambda file: file.url
+    )
 
 
 def _as_names(pattern: Any) -> list[str]:

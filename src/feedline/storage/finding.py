@@ -8,6 +8,7 @@ from feedline.storage.objects import (
     StorageError,
     StoredObject,
     check_address,
+    expand_braces,
     is_glob,
     is_web,
     literal_prefix,
@@ -72,7 +73,10 @@ def _resolve(remote: Remote, name: str, inside: str) -> list[StoredObject]:
         raise ConfigError(f"{name} has a wildcard in the bucket's name; name the bucket in full.")
     wanted = pattern[len(folder) + 1 :].split("/")
     objects = remote.listing(folder, is_deep=len(wanted) > 1 or wanted == ["**"])
-    kept = [each for each in objects if matches_glob(each.url[len(folder) + 1 :].split("/"), wanted)]
+    globs = [[*wanted[:-1], last] for last in expand_braces(wanted[-1])]  # `inside` may still have braces.
+    kept = [
+        each for each in objects if any(matches_glob(each.url[len(folder) + 1 :].split("/"), glob) for glob in globs)
+    ]
     return sorted(kept, key=lambda each: each.url)
 
 

@@ -187,16 +187,17 @@ def test_a_state_follows_the_data_wherever_it_lies_and_no_other(tmp_path):
 
 def test_states_keep_their_fingerprints(tmp_path):
     path = write_megatron(tmp_path / "a", [np.arange(5), np.arange(9)])
-    assert [reader_for(Tokens(path, length)).fingerprint() for length in (4, None)] == ["tokens:95a843dbe71a3741"]
+    assert reader_for(Tokens(path, 4)).fingerprint() == "tokens:95a843dbe71a3741"
+    assert reader_for(Tokens(path)).fingerprint() == "tokens:2142a52dc8883fd9"
 
 
 def test_a_scan_is_kept_for_other_ranks_and_never_for_other_data(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(listing, "_WORTH_CACHING_TOKENS", 0)
     path, expected = files.write_numpy(tmp_path / "a", DOCUMENTS), [each.tolist() for each in DOCUMENTS]
     source = Tokens(path, eos=EOS)
-    (kept,) = (cache / "documents-v1").iterdir()
+    (kept,) = (cache / "packing-v1").iterdir()
     with monkeypatch.context() as patch:
-        patch.delattr(listing.ListedDocuments, "_list")
+        patch.setattr(listing.ListedDocuments, "_list", None)
         assert lists(Tokens(path, eos=EOS)) == lists(pickle.loads(pickle.dumps(source))) == expected
     good = kept.read_bytes()
     for bad in b"", good[:-8], good[:200] + b"\1" + good[201:]:

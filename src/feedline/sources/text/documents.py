@@ -1,12 +1,8 @@
 """Says where documents begin in a run of token files. All bounds here count tokens from the start of the first file."""
 
 import bisect
-import contextlib
 import functools
-import hashlib
 import itertools
-import os
-import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,9 +11,10 @@ from numpy.typing import NDArray
 
 from feedline.errors import ConfigError, warn
 from feedline.sampling.permutation import Indices
+from feedline.sources.protocol import digest
+from feedline.sources.text.array_cache import cached_array
 from feedline.sources.text.files import PARALLEL_REQUESTS, TokenFiles
-from feedline.util.cache import DOCUMENT_CACHE, LOCK_SUFFIX
-from feedline.util.files import atomic_write, building
+from feedline.util.cache import cache_directory
 from feedline.util.threads import cached_property, in_order
 
 _PAGE_DOCUMENTS = 4096
@@ -116,10 +113,7 @@ class IndexedDocuments:
 
 
 class ListedDocuments:
-    """Lists every document, for files that have to be read through. One process does that, and the cache keeps it.
-
-    The cached file is a .npy of int64: the bounds, and then their CRC-32.
-    """
+    """Lists every document, for files that have to be read through. One process does that, and the cache keeps it."""
 
     def __init__(self, files: TokenFiles, separator: Separator | None) -> None:
         self._files, self._separator = files, separator
@@ -145,23 +139,15 @@ class ListedDocuments:
     def _bounds(self) -> Indices:
         if self._files.tokens < _WORTH_CACHING_TOKENS:
             return self._list()
-        key = hashlib.blake2b(f"{self._files.cache_key()} {self._separator}".encode(), digest_size=16).hexdigest()
-        stem = os.path.join(DOCUMENT_CACHE.path(), key)
-        if (bounds := _load(f"{stem}.npy")) is not None:
-            return bounds
-        with building(stem + LOCK_SUFFIX):
-            if (bounds := _load(f"{stem}.npy")) is None:  # Another rank may have just written it.
-                bounds = self._list()
-                with contextlib.suppress(OSError), atomic_write(f"{stem}.npy") as file:
-                    np.save(file, np.append(bounds, zlib.crc32(bounds.data)))
-        return bounds
+        name = digest(self._files.cache_key()) + digest(str(self._separator))
+        return cached_array(f"{name}.bounds", self._list)
 
     def _list(self) -> Indices:
         files, starts, base = self._files, [], 0
         for has_index, group in itertools.groupby(files.files, lambda file: bool(file.index or file.table)):
             if has_index:
                 for file in group:
-                    starts.append(files.bounds_of(file)[:-1] + base)
+                    starts.append(file.bounds(files.storage)[:-1] + base)
                     base += file.tokens
             else:  # Tools that write shards of one size let a document run on into the next file.
                 first, base = base, base + sum(file.tokens for file in group)
@@ -172,7 +158,7 @@ class ListedDocuments:
         separator, where = self._separator, self._files.files[self._files.number_at(start)].stored.url
         assert separator is not None
         if stop - start > _LONG_SCAN_TOKENS:
-            warn(f"Reading {stop - start:,} tokens once, to list their documents in {DOCUMENT_CACHE.path()}.")
+            warn(f"Reading {stop - start:,} tokens once, to list their documents in {cache_directory()}.")
 
         def starts_from(first: int) -> Indices:
             return first + separator.starts_in(self._files.read(first, min(first + _SCAN_TOKENS, stop)))
@@ -200,11 +186,3 @@ def documents_of(files: TokenFiles, separator: Separator | None, purpose: str) -
             "the token that ends each."
         )
     return ListedDocuments(files, separator)
-
-
-def _load(path: str) -> Indices | None:
-    with contextlib.suppress(OSError, ValueError, EOFError):
-        stored: Indices = np.asarray(np.load(path, mmap_mode="r"))
-        if stored.dtype == np.int64 and stored.size > 2 and zlib.crc32(stored[:-1].data) == stored[-1]:
-            return stored[:-1]
-    return None

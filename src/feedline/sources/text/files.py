@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,15 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import ConfigError, warn
-from feedline.sampling.permutation import Indices
 from feedline.sources.protocol import digest
-from feedline.sources.text.formats import TokenFile, open_token_file
-from feedline.sources.text.indexes import table_bounds
+from feedline.sources.text.formats import TOKEN_SUFFIXES, TokenFile, open_token_file
 from feedline.storage import ByteRanges, Storage, StoredObject, shown
 from feedline.util.threads import in_order
 
 PARALLEL_REQUESTS = 32
-_IN_FOLDER = "*.bin"
+_IN_FOLDER = "*{" + ",".join(TOKEN_SUFFIXES) + "}"
 # A file with one of these endings describes a token file, whose name has the other ending in its place.
 _INDEXES = {".idx": ".bin", ".index": ""}
 _SIDECARS = (*_INDEXES, ".meta.json", ".metadata", ".loss", ".csv.gz")
@@ -31,27 +29,20 @@ _TABLE_BYTES_AT_OPEN = 1 << 20  # Tables must be read whole, so only this much o
 class TokenFiles:
     def __init__(self, storage: Storage, pattern: Any, dtype: np.dtype[Any] | None) -> None:
         self.storage = storage
-        listed = _expand(storage, pattern)
-        beside = partial(_beside, storage, {each.url: each for each in listed})
-        found = _token_files_among(listed, beside)
+        found, open_one = find_token_files(storage, pattern, dtype)
         self.is_remote = any(each.is_remote for each in found)
-
-        def open_one(stored: StoredObject) -> TokenFile:
-            return open_token_file(storage, stored, partial(beside, stored), dtype)
-
         # The first is opened alone, so that a missing dtype or a denied request fails only once.
-        opened = [open_one(found[0])]
-        rest = found[1:]
+        opened, rest = [open_one(found[0])], found[1:]
         opened += (
             in_order(open_one, rest, PARALLEL_REQUESTS, "feedline-open") if self.is_remote else map(open_one, rest)
         )
+        _check_tables(storage, opened)
         self.files = [file for file in opened if file.tokens]
         if not self.files:
             raise ConfigError(f"There are no tokens in {len(found):,} file(s), starting with {found[0].url}.")
         self.starts = [0, *itertools.accumulate(file.tokens for file in self.files)]
         self.tokens = self.starts[-1]
         self.fingerprint = digest(*(f"{file.tokens} {file.dtype.itemsize} {file.head}" for file in self.files))
-        self._check_tables()
         _warn_of_joined_splits(found)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
@@ -82,13 +73,6 @@ class TokenFiles:
         number = self.number_at(token)
         return f"from token {token - self.starts[number]:,} of {self.files[number].stored.url}"
 
-    def bounds_of(self, file: TokenFile) -> Indices:
-        """Return the bounds of all of a file's documents, from its index or its table."""
-        if file.index is not None:
-            return file.index.bounds(0, file.index.count)
-        assert file.table is not None
-        return table_bounds(self.storage, file.table, file.stored, file.dtype)
-
     def cache_key(self) -> str:
         """Return a text that changes whenever any file or index is written again."""
         return "".join(
@@ -105,12 +89,23 @@ class TokenFiles:
             yield number, file.offset + (start - base) * width, file.offset + (end - base) * width
             number, start = number + 1, end
 
-    def _check_tables(self) -> None:
-        left = _TABLE_BYTES_AT_OPEN
-        for file in self.files:
-            if file.table is not None and (cost := max(file.table.size, 1 << 14)) <= left:
-                left -= cost
-                self.bounds_of(file)
+
+def _check_tables(storage: Storage, files: list[TokenFile]) -> None:
+    left = _TABLE_BYTES_AT_OPEN
+    for file in files:
+        if file.table is not None and ((cost := max(file.table.size, 1 << 14)) <= left or not file.tokens):
+            left -= cost
+            file.bounds(storage)
+
+
+def find_token_files(
+    storage: Storage, pattern: Any, dtype: np.dtype[Any] | None
+) -> tuple[list[StoredObject], Callable[[StoredObject], TokenFile]]:
+    """Return the token files that a pattern names, and a function that opens any of them."""
+    listed = _expand(storage, pattern)
+    beside = partial(_beside, storage, {each.url: each for each in listed})
+    found = _token_files_among(listed, beside)
+    return found, lambda stored: open_token_file(storage, stored, partial(beside, stored), dtype)
 
 
 def _expand(storage: Storage, pattern: Any) -> list[StoredObject]:
@@ -137,7 +132,7 @@ def _beside(
     return storage.find(stored.address.removesuffix(old) + new)
 
 
-def _token_files_among(listed: list[StoredObject], beside: Any) -> list[StoredObject]:
+def _token_files_among(listed: list[StoredObject], beside: Callable[..., StoredObject | None]) -> list[StoredObject]:
     """Leave out the files that describe others. An index that is listed without its tokens stands for them."""
     urls, found = {each.url for each in listed}, []
     for stored in listed:

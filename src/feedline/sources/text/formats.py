@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ConfigError, warn
+from feedline.sampling.permutation import Indices
 from feedline.sources.protocol import digest
 from feedline.sources.text.indexes import (
     MEGATRON_MAGIC,
@@ -21,6 +22,7 @@ from feedline.sources.text.indexes import (
     damaged,
     datatrove_dtype,
     integer_dtype,
+    table_bounds,
 )
 from feedline.storage import Storage, StoredObject
 
@@ -43,6 +45,10 @@ _NOT_TOKENS = {
 Beside = Callable[[str, str], StoredObject | None]
 
 
+class DtypeError(ConfigError):
+    """`dtype` is missing or wrong, so the fault is the call's and not the file's."""
+
+
 @dataclass(frozen=True)
 class TokenFile:
     stored: StoredObject
@@ -57,6 +63,13 @@ class TokenFile:
     def tokens(self) -> int:
         return (self.stored.size - self.offset) // self.dtype.itemsize
 
+    def bounds(self, storage: Storage) -> Indices:
+        """Return the bounds of all documents. The file must have an index or a table."""
+        if self.index is not None:
+            return self.index.bounds(0, self.index.count)
+        assert self.table is not None
+        return table_bounds(storage, self.table, self.stored, self.dtype)
+
 
 def open_token_file(storage: Storage, stored: StoredObject, beside: Beside, dtype: np.dtype[Any] | None) -> TokenFile:
     """`dtype` is the user's. A file that knows its own must agree with it."""
@@ -70,7 +83,7 @@ def open_token_file(storage: Storage, stored: StoredObject, beside: Beside, dtyp
     else:
         file = _datatrove(storage, stored, head, beside, dtype) or _bare(stored, head, beside, dtype)
     if dtype is not None and dtype.itemsize != file.dtype.itemsize:
-        raise ConfigError(f"dtype={dtype.name}, but {stored.url} holds {file.dtype.name} tokens; leave dtype out.")
+        raise DtypeError(f"dtype={dtype.name}, but {stored.url} holds {file.dtype.name} tokens; leave dtype out.")
     if file.index is not None:
         file.index.check_end()
     return file
@@ -154,7 +167,7 @@ def _bare(stored: StoredObject, head: bytes, beside: Beside, dtype: np.dtype[Any
         )
     if dtype is None:
         index = f" If it had an index, such as {os.path.splitext(stored.url)[0]}.idx, put that beside it."
-        raise ConfigError(
+        raise DtypeError(
             f"{stored.url} has no header or index that gives the width of a token; pass the dtype= that it was "
             f"written with, such as 'uint16' or 'uint32'.{index if stored.url.endswith('.bin') else ''}"
         )
@@ -163,11 +176,11 @@ def _bare(stored: StoredObject, head: bytes, beside: Beside, dtype: np.dtype[Any
             f"{stored.url} is cut short, or is not {dtype.name}: its {stored.size:,} bytes are not a whole number of "
             "tokens; check dtype=, or copy the file again."
         )
-    if not stored.size:
+    table = beside(".npy", ".csv.gz") if stored.url.endswith(".npy") else None
+    if not stored.size and table is None:
         warn(f"{stored.url} is empty, and is left out; check that it was written to its end.")
     if _looks_wider(head, dtype):
         warn(f"Every second token at the start of {stored.url} is about 0; check that it is {dtype.name}, not uint32.")
-    table = beside(".npy", ".csv.gz") if stored.url.endswith(".npy") else None
     return TokenFile(stored, "OLMo" if table else "bare", dtype, 0, digest(head), table=table)
 
 
