@@ -186,7 +186,15 @@ def laughs():
     return "a0: &a0 {k: 1}\n" + "\n".join(levels)
 
 
+def doubling(first, form, levels=40):
+    lines = (f"a{n}: '{form.replace('N', f'a{n - 1}') * 2}'\n" for n in range(1, levels))
+    return f"dataset: ${{a{levels - 1}}}\na0: '{first}'\n" + "".join(lines)
+
+
 BROKEN = [
+    ("c.yaml", doubling("", "${N}"), "interpolations expand"),
+    ("c.yaml", doubling("x", "${oc.select:N,y}"), "interpolations expand"),
+    ("c.yaml", doubling("x" * 200_000, "${N}", 9), "interpolations expand"),
     ("c.json", JSON.replace("shuffle", "shufle"), r"c.json, line \d\d, at shufle: .*mean 'shuffle'"),
     ("c.json", '{\n"seed": 1,\n"seed": 2}', "line 3, at seed: 'seed' is given twice"),
     ("c.json", '{\n"seed": 1 "a"}', "line 2: this is not valid JSON"),
@@ -250,3 +258,9 @@ def test_without_omegaconf_an_interpolation_is_an_error(monkeypatch):
     assert load(NUMBERS).batch_size == 4
     with pytest.raises(feedline.ConfigError, match=r"line 4, at dataset\.name: .*pip install omegaconf"):
         load(NUMBERS + "  name: ${batch_size}")
+
+
+def test_many_plain_interpolations_are_within_the_limit(monkeypatch):
+    monkeypatch.setattr("feedline.config.omegaconf_internals._SPARE_STEPS", 5)
+    text = "seed: 3\nbatch_size: 50\ndataset: {_target_: feedline.Arrays, _args_: [[" + "'${seed}', " * 50 + "]]}"
+    assert next(iter(load(text))).tolist() == [3] * 50

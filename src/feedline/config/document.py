@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, NamedTuple
 
+from feedline.config.omegaconf_internals import Budget, OverBudget
 from feedline.errors import ConfigError
 from feedline.util.threads import cached_property
 
@@ -82,7 +83,7 @@ class Document:
     def __init__(self, root: Any, location: Location) -> None:
         self._root, self.location = root, location
         check_size(root, _children, location)
-        self._repeated = 0
+        self._repeated, self._budget = 0, Budget()
 
     def section_keys(self, section: str | None) -> Keys:
         """Return the keys that lead to `section`, which is one key or several joined by dots."""
@@ -125,7 +126,10 @@ class Document:
                 raise location.error(f"{value!r} is an interpolation; {fix}.") from None
         errors = sys.modules["omegaconf"].errors
         try:
-            return reduce(operator.getitem, steps, node)
+            with self._budget.for_one_value():
+                return reduce(operator.getitem, steps, node)
+        except OverBudget as error:
+            raise location.error(str(error)) from None
         except errors.MissingMandatoryValue:
             return MISSING
         except (errors.OmegaConfBaseException, RecursionError) as error:

@@ -15,7 +15,7 @@ from feedline.errors import StateError, warn
 from feedline.loading.hooks import plan_of, position_of, seek, share_position
 from feedline.loading.lightning_internals import batches_fetched, batches_trained, count_epoch_as_begun, is_resuming
 from feedline.loading.loader import Loader
-from feedline.loading.position import Position
+from feedline.loading.position import Position, check_plain, check_version
 from feedline.loading.samplers import SamplerView
 
 VERSION = 1
@@ -39,11 +39,7 @@ class ModuleState:
         remedy = "pass the dict that DataModule.state_dict() returned"
         if not isinstance(state, Mapping):
             raise StateError(f"The state is a {type(state).__name__}; {remedy}.")
-        if state.get("version", VERSION) != VERSION:
-            raise StateError(
-                f"The state has version {state['version']!r} and this Feedline reads version {VERSION}; upgrade "
-                "Feedline."
-            )
+        check_version(state, VERSION)
         names = [field.name for field in fields(ModuleState)]
         if missing := [name for name in ("version", *names) if name not in state]:
             raise StateError(f"The state lacks {', '.join(missing)}; {remedy}.")
@@ -52,6 +48,7 @@ class ModuleState:
             if not isinstance(loader, Mapping):
                 raise StateError(f"The state has loader={loader!r}, which is not a loader's state; {remedy}.")
             counts |= {name: loader.get(name) for name in ("epoch", "position")}
+        check_plain(counts, counts)
         for name, count in counts.items():
             if type(count) is not int or count < 0:
                 raise StateError(f"The state has {name}={count!r}, which is not a whole number from 0; {remedy}.")

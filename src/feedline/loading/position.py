@@ -9,7 +9,8 @@ are the same either way, so `Pass._peeks_into` tells them apart by who asks for 
 
 import dis
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from numbers import Number
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from feedline.errors import StateError
 from feedline.sampling.order import Order
 
 VERSION = 1
+_LONGEST_NUMBER = 4096  # Python refuses to print a number of many more bits.
 # A second iterator that takes more batches than this in a row may be a new training loop.
 LONGEST_PEEK = 4
 
@@ -187,11 +189,9 @@ def read_state(state: Any, order: Order, source: str) -> Position:
     """Return the position that `state` records, after checking that it means the same batches here."""
     if not isinstance(state, Mapping):
         raise StateError(f"The state is a {type(state).__name__}; pass the dict that Loader.state_dict() returned.")
-    if state.get("version", VERSION) != VERSION:
-        raise StateError(
-            f"The state has version {state['version']!r} and this Feedline reads version {VERSION}; upgrade Feedline."
-        )
+    check_version(state, VERSION)
     ours = save_state(Position(0), order, source)
+    check_plain(state, ours)
     if missing := [key for key in ours if key not in state]:
         raise StateError(f"The state lacks {', '.join(missing)}; pass the dict that Loader.state_dict() returned.")
     if differences := [
@@ -209,4 +209,25 @@ def read_state(state: Any, order: Order, source: str) -> Position:
             f"The state has epoch={epoch!r} and position={position!r}, but both must be whole numbers from 0, and the "
             f"position at most {order.length}; load it as Loader.state_dict() returned it."
         )
+    if epoch > order.last_epoch:
+        raise StateError(f"The state has epoch={epoch}, and the last is {order.last_epoch}; load it as it was saved.")
     return Position(epoch, position, position == order.length)
+
+
+def check_version(state: Mapping[str, Any], version: int) -> None:
+    check_plain(state, ["version"])
+    if state.get("version", version) != version:
+        raise StateError(
+            f"The state has version {state['version']!r} and this Feedline reads version {version}; upgrade Feedline."
+        )
+
+
+def check_plain(state: Mapping[str, Any], keys: Iterable[str]) -> None:
+    """Refuse values that cannot even be compared or printed, such as tensors that were gathered from all ranks."""
+    for key in keys:
+        value = state.get(key)
+        is_scalar = isinstance(value, str | Number | None) or getattr(value, "ndim", None) == 0
+        if not is_scalar or (isinstance(value, int) and value.bit_length() > _LONGEST_NUMBER):
+            raise StateError(
+                f"The state's {key} is a {type(value).__name__} that no loader saves; load the state as it was saved."
+            )

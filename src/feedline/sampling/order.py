@@ -3,11 +3,13 @@
 Like `keys`, this arithmetic is the meaning of every checkpoint and must never change.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import numpy as np
 
+from feedline.errors import ConfigError
 from feedline.sampling.keys import Keys, derive, words
 from feedline.sampling.permutation import Indices, permute
 
@@ -37,10 +39,17 @@ class Order:
     repeats: float = 1  # Each sample stands at this many positions in a row.
     picker: Picker | None = None  # Blocks, mixtures and weights need more than `kind`.
 
+    @property
+    def last_epoch(self) -> float:
+        """A picker counts its draws through all epochs, in 64 bits. Other orders have no last epoch."""
+        return math.inf if self.picker is None else 2**62 // max(1, self.length)
+
     def indices(self, epoch: int, positions: Indices) -> Indices:
         if self.repeats != 1:
             positions = np.floor(positions / self.repeats).astype(np.int64)
         if self.picker is not None:
+            if (epoch + 1) * self.length >= 2**63:
+                raise ConfigError(f"Epoch {epoch} is too far on for this order; use one up to {self.last_epoch}.")
             return self.picker.pick(epoch * self.length + positions, self.seed)
         if self.kind == "sequential":
             return positions
