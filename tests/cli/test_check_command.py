@@ -229,3 +229,30 @@ def test_remote_shards_are_read_and_their_signature_is_not_shown(run):
         result = run("check", server.url + "/{000..001}.tar?signature=secret", "--json")
     assert (result.status, result.json["images"]["count"]) == (0, 5)
     assert "secret" not in result.out + result.err
+
+
+def test_likely_mistakes_are_warned_of_once(run, tmp_path):
+    for name in "bike", "mug":
+        (tmp_path / "set/images" / name).mkdir(parents=True)
+        Image.new("I;16", (8, 8), 200).save(tmp_path / "set/images" / name / "0.png")
+    (tmp_path / "set/images/mug/1.heic").touch()
+    listing, darkness = run("check", "set", "--json").json["warnings"]
+    assert re.search(r"1\.heic.*only class is 'images'", listing)
+    assert "comes out black" in darkness
+
+
+def test_the_column_of_labels_can_be_named(run, tmp_path):
+    (tmp_path / "flat").mkdir()
+    (tmp_path / "flat/a.jpg").write_bytes(jpeg(0))
+    (tmp_path / "l.csv").write_text("file,kind,colour\na.jpg,cat,red\n")
+    for column in "colour", 2:
+        report = run("check", "flat", "--labels", "l.csv", "--label-column", column, "--json").json
+        assert [each["name"] for each in report["classes"]] == ["red"]
+    assert "add --labels" in run("check", "flat", "--label-column", "kind").err
+
+
+def test_another_format_is_called_by_its_name(run, tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/a.zip").write_bytes(b"PK\3\4")
+    for path in "set", "set/a.zip":
+        assert "zip archive" in " ".join(run("check", path).err.split())

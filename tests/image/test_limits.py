@@ -173,3 +173,11 @@ def test_a_strip_loads(path, size, kind):
         assert np.array_equal(found, np.full((3, 224, 224), 77))
     picture(0, *size).save(path, kind)
     assert torch.equal(torch.from_numpy(loaded(path, T.PILToTensor())), T.PILToTensor()(Image.open(path)))
+
+
+def test_a_chunk_that_claims_gigabytes_takes_no_memory(path):
+    Image.new("L", (8, 8), 7).save(path, "PNG")
+    data = bytearray(path.read_bytes())
+    data[data.index(b"IDAT") - 4] = 0x7F
+    path.write_bytes(data)
+    assert with_spare_memory(200, lambda: feedline.ImageFolder(path.parent.parent)[0][0].getpixel((0, 0))) == (7, 7, 7)

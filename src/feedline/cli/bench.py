@@ -40,7 +40,7 @@ _INSPECTION_SECONDS = 0.5
 
 
 def run_bench(
-    path: str, section: str | None, labels: str | None, batch_size: int | None, seconds: float
+    path: str, section: str | None, labels: opening.LabelFile | None, batch_size: int | None, seconds: float
 ) -> dict[str, Any]:
     """Measure for about `seconds`, and return the report that `--json` prints."""
     try:
@@ -50,7 +50,7 @@ def run_bench(
         output.fail(f"{cause}; `feedline check` lists every bad sample.", output.BAD_DATA)
 
 
-def _open(path: str, section: str | None, labels: str | None, batch_size: int | None) -> Loader[Any]:
+def _open(path: str, section: str | None, labels: opening.LabelFile | None, batch_size: int | None) -> Loader[Any]:
     order = "blocks" if is_url(path) else True
     loader = opening.open_as_for_training(path, section, labels, batch_size=_BATCH_SIZE, shuffle=order)
     # How many ranks will share a global batch is not known, and one rank's part is what counts.

@@ -15,9 +15,8 @@ from torchvision import transforms as T
 from feedline.cli import datasets, opening, output
 from feedline.cli.check_findings import BadEntry, Findings, file_name_of, note_batch, note_file, note_sample
 from feedline.cli.check_report import summarise_check
-from feedline.errors import ConfigError, SampleError, WorkerError, warn
+from feedline.errors import ConfigError, FeedlineWarning, SampleError, WorkerError, warn
 from feedline.image.mixup import Mixup
-from feedline.image.translate.recognize import Transform
 from feedline.loading.hooks import setup_of
 from feedline.loading.loader import Loader
 from feedline.ranks.topology import Topology
@@ -32,7 +31,7 @@ from feedline.sources.folder.dataset import ImageFileReader
 from feedline.sources.images import EncodedImageReader
 from feedline.sources.protocol import Filler, Reader
 from feedline.sources.tars import Tars
-from feedline.sources.tars.index import OwnIndex
+from feedline.sources.tars.index import OwnIndex, find_shards
 from feedline.storage import Storage, StoredObject
 from feedline.util.threads import as_finished
 
@@ -45,7 +44,7 @@ class _NoSoundShard(Exception):
     """There is nothing left to read."""
 
 
-def run_check(path: str, section: str | None, labels: str | None) -> dict[str, Any]:
+def run_check(path: str, section: str | None, labels: opening.LabelFile | None) -> dict[str, Any]:
     """Read all the data, and return the report that `--json` prints."""
     findings, is_configured = Findings(), opening.is_config(path)
     whole_image = T.Compose([T.Resize((32, 32)), T.PILToTensor()])  # Unlike a crop, a resize decodes all of an image.
@@ -65,15 +64,17 @@ def run_check(path: str, section: str | None, labels: str | None) -> dict[str, A
     with output.progress("Reading", total) as advance:
         for found in _Survey(whole, reader, loader).read(range(total), at_a_time):
             findings.add(found)
+            for message in found.warnings:
+                warn(message)
             advance(found.samples)
     problems = list(_problems(loader, findings)) if is_configured else []
     return summarise_check(path, sources, findings, problems, is_configured)
 
 
-def _open_sound_shards(bad: list[BadEntry], pattern: str, transform: Transform) -> Tars:
+def _open_sound_shards(bad: list[BadEntry], pattern: str) -> Tars:
     """Add the faulty shards to `bad` and open the others. `Tars` itself would stop at the first faulty one."""
     storage = Storage()
-    shards = storage.expand(pattern)
+    shards = find_shards(storage, pattern)
 
     def fault_of(shard: StoredObject, _: threading.Event) -> str | None:
         """A lost connection is raised, since it says nothing about the shard."""
@@ -88,7 +89,7 @@ def _open_sound_shards(bad: list[BadEntry], pattern: str, transform: Transform) 
     if len(bad) == len(shards):
         raise _NoSoundShard
     sound = [shard.address for shard in shards if not faults[shard]]
-    return Tars(sound if bad else pattern, transform)
+    return Tars(sound if bad else pattern)
 
 
 def _problems(loader: Loader[Any], findings: Findings) -> Iterator[str]:
@@ -241,7 +242,8 @@ class _ProbeReader(Reader):
                 findings.bad.append(BadEntry(sample, name, _cause(error, name)))
                 return
             note_file(leaf, index, findings)
-        for message in dict.fromkeys(str(each.message) for each in warned):
+        findings.warnings += [str(each.message) for each in warned if each.category is FeedlineWarning]
+        for message in dict.fromkeys(str(each.message) for each in warned if each.category is not FeedlineWarning):
             findings.note(f"warning: {message}", name or f"sample {sample}")
         note_sample(value, name or f"sample {sample}", self._names[leaf], findings)
 

@@ -50,6 +50,7 @@ class Findings:
     # Training can read these samples, but the user may want to know of them.
     oddities: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[str]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)  # Feedline gave these in a worker. `add` does not keep them.
 
     def note(self, oddity: str, sample: str) -> None:
         self.oddities[oddity] += 1

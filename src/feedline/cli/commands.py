@@ -31,6 +31,12 @@ _Section = Annotated[
 _Labels = Annotated[
     str | None, typer.Option(metavar="FILE", help="The CSV or text file that labels a flat folder.", show_default=False)
 ]
+_LabelColumn = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="That file's column of labels: its heading, or its number from 0.", show_default=False
+    ),
+]
 _AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
@@ -76,7 +82,13 @@ def demo(
 
 
 @app.command()
-def check(path: _DataPath, section: _Section = None, labels: _Labels = None, as_json: _AsJson = False) -> None:
+def check(
+    path: _DataPath,
+    section: _Section = None,
+    labels: _Labels = None,
+    label_column: _LabelColumn = None,
+    as_json: _AsJson = False,
+) -> None:
     """Read every sample as training would, and report classes, sizes, formats and each bad file.
 
     The exit status is 0 for sound data, 1 for bad samples, and 2 if the check could not be made.
@@ -85,7 +97,7 @@ def check(path: _DataPath, section: _Section = None, labels: _Labels = None, as_
         from feedline.cli.check import run_check
         from feedline.cli.check_report import show_check
 
-        report = run_check(path, section, labels) | {"warnings": warned}
+        report = run_check(path, section, _label_file(labels, label_column)) | {"warnings": warned}
     (output.print_json if as_json else show_check)(report)
     raise typer.Exit(0 if report["ok"] else output.BAD_DATA)
 
@@ -99,6 +111,7 @@ def preview(
     count: Annotated[int, typer.Option("--count", "-n", min=1, max=1024, help="How many samples to draw.")] = 32,
     section: _Section = None,
     labels: _Labels = None,
+    label_column: _LabelColumn = None,
     as_json: _AsJson = False,
 ) -> None:
     """Draw a labelled sheet of the first samples that the model would see, augmentation included.
@@ -108,7 +121,9 @@ def preview(
     with output.at_work() as warned:
         from feedline.cli.preview import run_preview, show_preview
 
-        report = run_preview(path, section, labels, count, destination) | {"warnings": warned}
+        report = run_preview(path, section, _label_file(labels, label_column), count, destination) | {
+            "warnings": warned
+        }
     (output.print_json if as_json else show_preview)(report)
     raise typer.Exit(output.BAD_DATA if report["replaced"] else 0)
 
@@ -122,6 +137,7 @@ def bench(
     ] = None,
     section: _Section = None,
     labels: _Labels = None,
+    label_column: _LabelColumn = None,
     as_json: _AsJson = False,
 ) -> None:
     """Time your data in torch's DataLoader and in Feedline's two loaders, and say what limits it and what to change.
@@ -134,7 +150,7 @@ def bench(
         from feedline.cli.bench import run_bench
         from feedline.cli.bench_report import show_bench
 
-        report = run_bench(path, section, labels, batch_size, seconds) | {"warnings": warned}
+        report = run_bench(path, section, _label_file(labels, label_column), batch_size, seconds) | {"warnings": warned}
     (output.print_json if as_json else show_bench)(report)
     raise typer.Exit(output.BAD_DATA if report["bad_samples"] else 0)
 
@@ -157,13 +173,16 @@ def index(
     again: Annotated[bool, typer.Option("--again", help="Read even the shards that are indexed already.")] = False,
     section: _Section = None,
     labels: _Labels = None,
+    label_column: _LabelColumn = None,
     as_json: _AsJson = False,
 ) -> None:
     """Index tar shards or images ahead of time. The data is only read. Exits with 1 if any of it is left out."""
     with output.at_work() as warned:
         from feedline.cli.index import IndexOptions, run_index, show_index
 
-        report = run_index(paths, section, labels, IndexOptions(publish, seek_points, again)) | {"warnings": warned}
+        report = run_index(
+            paths, section, _label_file(labels, label_column), IndexOptions(publish, seek_points, again)
+        ) | {"warnings": warned}
     (output.print_json if as_json else show_index)(report)
     _exit_with(report["problems"])
 
@@ -204,6 +223,12 @@ def stream(
     from feedline.cli.stream import show_streams
 
     show_streams(url, name, as_json)
+
+
+def _label_file(labels: str | None, column: str | None) -> tuple[str, str | None] | None:
+    if labels is None and column is not None:
+        output.fail("--label-column is for a label file; add --labels FILE, or leave it out.", output.WRONG_CALL)
+    return None if labels is None else (labels, column)
 
 
 def _exit_with(problems: list[str]) -> NoReturn:

@@ -16,7 +16,7 @@ from feedline.sources.adapters import reader_for
 from feedline.sources.folder import ImageFolder
 from feedline.sources.folder.dataset import ImageFileReader
 from feedline.sources.tars import Tars, index_of, published
-from feedline.sources.tars.index import OwnIndex, seek_namespace
+from feedline.sources.tars.index import OwnIndex, find_shards, seek_namespace
 from feedline.sources.tars.scanning import LARGEST_JPEG, BadShard, PointsOf
 from feedline.storage import Storage, StorageError, StoredObject, shown
 from feedline.util.cache import cache_directory
@@ -31,7 +31,9 @@ class IndexOptions(NamedTuple):
     again: bool
 
 
-def run_index(paths: list[str], section: str | None, labels: str | None, options: IndexOptions) -> _Report:
+def run_index(
+    paths: list[str], section: str | None, labels: opening.LabelFile | None, options: IndexOptions
+) -> _Report:
     """Index the data, and return the report that `--json` prints."""
     try:
         indexed = _of_paths(paths, section, labels, options)
@@ -52,7 +54,9 @@ def show_index(report: _Report) -> None:
         output.say(f"Index: {part['index']}" + (", to pass as Tars(..., index=)" if part.get("published") else ""))
 
 
-def _of_paths(paths: list[str], section: str | None, labels: str | None, options: IndexOptions) -> list[_Report]:
+def _of_paths(
+    paths: list[str], section: str | None, labels: opening.LabelFile | None, options: IndexOptions
+) -> list[_Report]:
     first = os.path.expanduser(paths[0])
     if len(paths) == 1 and opening.is_config(first):
         return _of_config(first, section, labels, options)
@@ -63,14 +67,17 @@ def _of_paths(paths: list[str], section: str | None, labels: str | None, options
         patterns = (os.path.join(glob.escape(first), name) for name in ("*.tar", "*.tar.*", "*.tgz"))
         if labels is not None or not (paths := [each for each in patterns if glob.glob(each)][:1]):
             _check_fit_for_folders(options)
-            return [_of_folder(reader_for(ImageFolder(first, labels=labels)))]
+            file, column = labels or (None, None)
+            return [_of_folder(reader_for(ImageFolder(first, labels=file, label_column=column)))]
     if labels is not None:
         raise ConfigError("--labels is for one folder of images; leave it out.")
     storage = Storage()
-    return [_of_shards(storage, storage.expand(paths), options)]
+    return [_of_shards(storage, find_shards(storage, paths), options)]
 
 
-def _of_config(path: str, section: str | None, labels: str | None, options: IndexOptions) -> list[_Report]:
+def _of_config(
+    path: str, section: str | None, labels: opening.LabelFile | None, options: IndexOptions
+) -> list[_Report]:
     with opening.open_loader(path, section, labels, lambda image: image) as loader:
         datasets = innermost_of(loader.dataset)
     indexes = [index_of(each) for each in datasets if isinstance(each, Tars)]

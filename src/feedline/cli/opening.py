@@ -10,7 +10,7 @@ from typing import Any
 from torchvision import transforms as T
 
 import feedline
-from feedline.errors import ConfigError, FeedlineError, FeedlineWarning, warn
+from feedline.errors import ConfigError, FeedlineError, FeedlineWarning
 from feedline.image.translate.recognize import Transform
 from feedline.loading.hooks import keep_on_cpu
 from feedline.loading.loader import Loader
@@ -19,12 +19,14 @@ from feedline.sources.folder.scan import is_hidden
 from feedline.sources.growing import GrowingSource
 from feedline.sources.tars import Tars, has_image
 from feedline.storage.objects import is_url, shown
+from feedline.util.formats import first_known, format_of
 
 TIMEOUT_SECONDS = 60.0  # A batch may take this long, unless the config sets a timeout.
 
 _CONFIG_ENDINGS = (".yaml", ".yml", ".json", ".toml")
-_SHARD_ENDINGS = (".tar", ".tar.gz", ".tgz")
-_SPLITS = {"train", "val", "valid", "validation", "test"}
+_SHARD_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tar.lz4")
+
+LabelFile = tuple[str, str | None]  # These are its path and its column of labels.
 
 
 def is_config(path: str) -> bool:
@@ -35,7 +37,7 @@ def imagenet_transform(*geometry: Any) -> Any:
     return T.Compose([*geometry, T.ToTensor(), T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))])
 
 
-def open_as_for_training(path: str, section: str | None, labels: str | None, **options: Any) -> Loader[Any]:
+def open_as_for_training(path: str, section: str | None, labels: LabelFile | None, **options: Any) -> Loader[Any]:
     """Open a loader. Without a config it augments photos as for ImageNet, and replaces any number of bad samples."""
     transform = imagenet_transform(T.RandomResizedCrop(224), T.RandomHorizontalFlip())
     return open_loader(path, section, labels, transform, on_error="replace", max_errors=sys.maxsize, **options)
@@ -44,9 +46,9 @@ def open_as_for_training(path: str, section: str | None, labels: str | None, **o
 def open_loader(
     path: str,
     section: str | None,
-    labels: str | None,
+    labels: LabelFile | None,
     transform: Transform,
-    open_shards: Callable[[str, Transform], Any] = Tars,
+    open_shards: Callable[[str], Any] = Tars,
     **options: Any,
 ) -> Loader[Any]:
     """Build the config's loader, or else one for the data at `path`, with `transform` and these `options`."""
@@ -61,9 +63,9 @@ def open_loader(
         )
     else:
         are_shards = labels is None and _names_shards(path)
-        source = open_shards(_shard_pattern(path), transform) if are_shards else _folder(path, labels, transform)
-        if are_shards and not has_image(source):
-            source.transform = None
+        source = open_shards(_shard_pattern(path)) if are_shards else _folder(path, labels, transform)
+        if are_shards and has_image(source):
+            source.transform = transform  # It is not the user's, so it is no cause for a warning about masks.
         loader = Loader(source, topology=Topology(), **options)
     if loader.num_workers:
         loader.timeout = loader.timeout or TIMEOUT_SECONDS
@@ -83,14 +85,18 @@ def _names_shards(path: str) -> bool:
 def _shard_pattern(path: str) -> str:
     """A folder stands for its plain shards. If it has only compressed ones, those get their own error."""
     if os.path.isdir(path) and not any(name.endswith(".tar") for name in _contents(path)[1]):
-        return os.path.join(glob.escape(path), "*.t*gz")
+        return os.path.join(
+            glob.escape(path), "*.tar.*" if any(".tar." in name for name in _contents(path)[1]) else "*.tgz"
+        )
     return path
 
 
-def _folder(path: str, labels: str | None, transform: Transform) -> Any:
+def _folder(path: str, labels: LabelFile | None, transform: Transform) -> Any:
     if labels is not None:
-        return feedline.ImageFolder(path, transform, labels=labels)
+        return feedline.ImageFolder(path, transform, labels=labels[0], label_column=labels[1])
     if not os.path.isdir(path):
+        if os.path.exists(path) and (found := format_of(path)):
+            raise ConfigError(f"{path!r} is {found}.")
         problem = f"{path!r} is not a folder, a shard or a config" if os.path.exists(path) else f"There is no {path!r}"
         endings = " ".join(_CONFIG_ENDINGS)
         raise ConfigError(f"{problem}; name a folder, .tar files, or a config that ends in {endings}.")
@@ -100,12 +106,10 @@ def _folder(path: str, labels: str | None, transform: Transform) -> Any:
     if not folders:
         raise ConfigError(
             f"{path!r} has files but no class folders; name the folder above it, or add --labels FILE, a CSV of each "
-            "image's name and class."
+            f"image's name and class.{first_known(sorted(files))}"
             if files
             else f"{path!r} is empty; name a folder of class folders, or of shards."
         )
-    if "train" in folders and set(folders) <= _SPLITS:
-        warn(f"The classes of {path!r} look like splits; name one of them, such as {os.path.join(path, 'train')!r}.")
     return feedline.ImageFolder(path, transform)
 
 

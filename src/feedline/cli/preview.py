@@ -24,7 +24,9 @@ _LONGEST_SIDE = 448
 _SMALLEST_SHARE = 0.005  # A class with a smaller share of a soft target is not named.
 
 
-def run_preview(path: str, section: str | None, labels: str | None, count: int, destination: str) -> dict[str, Any]:
+def run_preview(
+    path: str, section: str | None, labels: opening.LabelFile | None, count: int, destination: str
+) -> dict[str, Any]:
     """Save the sheet, and return the report that `--json` prints."""
     preview_sheet.check_destination(destination)
     with opening.open_as_for_training(path, section, labels, batch_size=count, shuffle=True) as loader:

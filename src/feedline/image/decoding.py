@@ -1,14 +1,17 @@
 """Opens image files through Pillow: by their content, in well-known formats only, and within limits.
 
-Apart from lazy images, only this file leans on Pillow's internals: its registry of plugins (`Image.OPEN`) and an
-image's pixel storage (`Image.im`). tests/image/test_library_internals.py fails when they change.
+Apart from lazy images, only this file leans on Pillow's internals: its registry of plugins (`Image.OPEN`), and an
+image's pixel storage (`Image.im`) and raw mode (`tile`). tests/image/test_library_internals.py fails when they change.
 """
 
 import contextlib
 import importlib
 import io
+import mmap
 import os
+import re
 import struct
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
@@ -18,12 +21,17 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
+from feedline.errors import warn
+from feedline.util.formats import BEGINNING_BYTES, format_of
 from feedline.util.timing import DECODE, spent_on
 
 MOST_FILE_BYTES = 1 << 30
 _NO_PIXEL_LIMIT = 2**63
 _VALUES_AT_ONCE = 1 << 20
 _WHITE_IS_ZERO, _UNSIGNED = 0, (1,)  # These are values of the TIFF tags PhotometricInterpretation and SampleFormat.
+_DARKEST_WHITE = 16  # Values of 12 bits or fewer, stored in 16, all come out below this.
+_DEEP_RAW_MODE = re.compile(";16[BLN]")
+_warned_of = mmap.mmap(-1, 1 << 16)  # These flags are shared with forked workers, so that only one of them warns.
 
 # Pillow knows dozens more, among them EPS, for which it runs Ghostscript. HEIF and JXL need a plugin from the user.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000", "HEIF", "JXL")
@@ -89,24 +97,47 @@ def most_pixels() -> int:
 def open_image(file: File) -> Image.Image:
     """Read the whole first frame, in the file's own mode."""
     with open_header(file) as image:
-        if image.format == "TIFF" and 2 * image.width * image.height > most_pixels():
-            # Pillow would warn of a large TIFF as it allocates the pixels, so they are allocated here.
-            tags = image.tag_v2  # type: ignore[attr-defined]
-            image.im = Image.new(image.mode, (tags[Tag.ImageWidth], tags[Tag.ImageLength])).im
-        image.load()
-        return image
+        return _loaded(image)
+
+
+def _loaded(image: Image.Image) -> Image.Image:
+    if image.format == "TIFF" and 2 * image.width * image.height > most_pixels():
+        # Pillow would warn of a large TIFF as it allocates the pixels, so they are allocated here.
+        tags = image.tag_v2  # type: ignore[attr-defined]
+        image.im = Image.new(image.mode, (tags[Tag.ImageWidth], tags[Tag.ImageLength])).im
+    image.load()
+    return image
 
 
 @spent_on(DECODE)
 def open_rgb(file: File, exif: bool = False) -> Image.Image:
     """Do Pillow's `convert("RGB")`, but scale grey of more than 8 bits. With `exif`, turn the image upright."""
-    image = open_image(file)
+    with open_header(file) as image:
+        is_deep_colour = any(_DEEP_RAW_MODE.search(str(tile[3])) for tile in getattr(image, "tile", ())[:1])
+        _loaded(image)
     if isinstance(image.info.get("transparency"), bytes):
         del image.info["transparency"]  # Pillow would warn as it drops the transparency.
-    image = (_to_eight_bits(image) if image.mode.startswith(("I", "F")) else image).convert("RGB")
+    is_deep_grey = image.mode.startswith(("I", "F"))
+    rgb = (_to_eight_bits(image) if is_deep_grey else image).convert("RGB")
+    # A blank image is rightly black. Of deep colour, Pillow keeps too little to tell.
+    if (is_deep_grey or is_deep_colour) and np.max(rgb) < _DARKEST_WHITE and (not is_deep_grey or np.any(image)):
+        _warn_of_darkness(file)
     if exif:
-        _turn_upright(image)
-    return image
+        _turn_upright(rgb)
+    return rgb
+
+
+def _warn_of_darkness(file: File) -> None:
+    """Warn once for all class folders of one root, or all shards of one folder."""
+    place = os.path.dirname(os.path.abspath(file)) if isinstance(file, str) else str(file).rpartition(" in ")[2]
+    flag = zlib.crc32(os.fsencode(os.path.dirname(place))) % len(_warned_of)
+    if not _warned_of[flag]:
+        _warned_of[flag] = 1
+        warn(
+            f"{str(file)!r} has more than 8 bits a value and uses only the lowest of their range, so it comes out "
+            "black or nearly so, as others beside it may; save such images scaled to the whole range or with 8 bits, "
+            "or read them in a dataset class of your own."
+        )
 
 
 def read_info(file: File, exif: bool = False) -> dict[Any, Any]:
@@ -121,10 +152,19 @@ def read_info(file: File, exif: bool = False) -> dict[Any, Any]:
     return placeholder.info
 
 
+class _BoundedFile(io.BufferedReader):
+    """A plain `read` allocates all that it is asked for, and Pillow asks for whatever length a damaged file claims."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is not None and size > _VALUES_AT_ONCE and self.seekable():
+            size = min(size, os.fstat(self.fileno()).st_size)
+        return super().read(size)
+
+
 @contextlib.contextmanager
 def open_header(file: File) -> Iterator[Image.Image]:
     """Give the image with its format, size, mode and `info`, before any pixel is read."""
-    with open(file, "rb") if isinstance(file, str) else io.BytesIO(file.data) as opened:
+    with _BoundedFile(io.FileIO(file)) if isinstance(file, str) else io.BytesIO(file.data) as opened:
         image = _identify(opened if opened.seekable() else io.BytesIO(opened.read(MOST_FILE_BYTES + 1)))
         if image.width * image.height > most_pixels():
             raise Image.DecompressionBombError(
@@ -154,6 +194,9 @@ def _identify(opened: IO[bytes]) -> Image.Image:
                 return factory(opened, "")
         except (SyntaxError, IndexError, TypeError, struct.error) as error:
             reason = f"it begins like a {name}, but its header is truncated, damaged or unsupported ({error})"
+    opened.seek(0)
+    if found := format_of(beginning=opened.read(BEGINNING_BYTES)):
+        reason = f"it is {found}"
     raise UnidentifiedImageError(f"cannot identify image file: {reason}")
 
 

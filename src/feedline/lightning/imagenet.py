@@ -12,6 +12,7 @@ from feedline.lightning.module import DataModule
 from feedline.lightning.resuming import is_fitting
 from feedline.sources.cached import Cached
 from feedline.sources.folder import ImageFolder
+from feedline.sources.folder.file_names import composed
 from feedline.sources.folder.scan import class_folders
 from feedline.util.threads import cached_property
 
@@ -169,7 +170,8 @@ class ImageNetDataModule(DataModule):
 
     def _evaluation_folder(self, transform: Any) -> ImageFolder:
         root, classes = self._split("val"), self._class_map()
-        if unknown := [name for name in class_folders(root)[0] if name not in classes]:
+        known = set(map(composed, classes))
+        if unknown := [name for name in class_folders(root)[0] if composed(name) not in known]:
             raise ConfigError(
                 f"{root!r} has classes that training lacks: {', '.join(unknown[:5])}; give both the same folder names."
             )

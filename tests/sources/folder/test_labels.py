@@ -259,3 +259,97 @@ def test_signs_and_ranges_are_classes(names):
 def test_a_row_id_does_not_pass_for_the_number_of_the_image(heading):
     with pytest.raises(ConfigError, match="columns 1 and 2 could each name the files"):
         load(f"id,{heading},label\n0,2,cat\n1,0,dog\n2,1,fox\n", "ids")
+
+
+# The column of labels
+
+
+def table(header, form):
+    """Write six images, and a row for each. `form` gets the file, its number, and that modulo 2 and 3."""
+    touch("six", *(f"p{n}.jpg" for n in range(6)))
+    return "\n".join([header, *(form.format(f"p{n}.jpg", n, n % 2, n % 3) for n in range(6))])
+
+
+@pytest.mark.parametrize(
+    ("header", "form", "column", "doubt"),
+    [
+        ("file,breed,has_label", "{0},{3},{2}", "breed", "heading does not suggest"),
+        ("file,species,superclass", "{0},{3},{2}", "Species", "only a part of its heading"),
+        ("# the label list", "{0} {2} {3}", 2, "may be no header"),
+        ("file,kind,colour", "{0},{2},{3}", -1, None),
+        ("Animals, class, made by hand, 2024", "{0},{2},{3}", "2", "may be no header"),
+        ("file,cat,label", "{0},{3},1", 1, "the same label"),
+    ],
+)
+def test_a_doubtful_column_is_warned_of_or_refused_until_it_is_named(header, form, column, doubt):
+    with pytest.warns(FeedlineWarning, match=f"{doubt}.*label_column=") if doubt else pytest.raises(ConfigError):
+        load(table(header, form), "six")
+    assert load(table(header, form), "six", label_column=column).targets == [0, 1, 2, 0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("header", "form", "message"),
+    [
+        ("file_name,text", "{0},a photo of {2}", "heading does not suggest"),
+        ("file,what", "{0},thing {1}", "a value of its own"),
+        ("file,labels", "{0},Edema{2}|Mass{3}", "several labels"),
+        ("file,labels", "{0},\"['a{2}', 'b']\"", "several labels"),
+    ],
+)
+def test_values_that_are_no_classes_are_warned_of(header, form, message):
+    with pytest.warns(FeedlineWarning, match=message):
+        source = load(table(header, form), "six")
+    assert load(table(header, form), "six", classes=source.classes).targets == source.targets
+
+
+def test_tags_with_spaces_are_told_from_names_with_spaces():
+    with pytest.warns(FeedlineWarning, match="'scab rust' in labels= looks like several"):
+        ImageFolder("ids", labels={"0": "scab", "1": "rust", "2": "scab rust"})
+    ImageFolder("ids", labels={"0": "lion", "1": "sea lion", "2": "sea snake"})
+
+
+@pytest.mark.parametrize(
+    ("header", "form"),
+    [
+        ("image_id class_id super_class_id path", None),
+        ("image_id label group path", "{1} {3} 1 {0}"),
+        ("image_id label group path", "{1} {3} 1 /data/six/{0}"),
+        ("file,true_label,pred_label,width", "{0},{3},{2},9"),
+        ("# file label width", "{0} {3} 9"),
+        ("Datei,label,Breite", "{0},{3},9"),
+    ],
+)
+def test_a_plain_heading_needs_no_word_and_explain_shows_the_choice(header, form):
+    options = {} if form else {"label_column": "class_id"}
+    source = load(table(header, form or "{1} {3} 1 {0}"), "six", **options)
+    assert source.targets == [0, 1, 2, 0, 1, 2]
+    assert "Labels: from column 1 ('" in Loader(source, 2, num_workers=0).explain()
+
+
+@pytest.mark.parametrize("form", ["{0} {1} 7", "7 {1} {0}", "7 {0} {1}"])
+def test_a_name_with_spaces_may_stand_in_any_column(form):
+    touch("gaps", "b 2.jpg", "2.jpg", "x y/c  d.jpg")
+    content = "\n".join(form.format(*row) for row in [("b 2.jpg", 4), ("2.jpg", 5), ("x y/c  d.jpg", 6)])
+    assert load(content, "gaps", label_column=form.split().index("{1}")).targets == [5, 4, 6]
+
+
+def test_a_named_column_is_never_taken_for_the_names():
+    assert load("2,0\n0,1\n1,2", "ids", label_column=0).targets == [2, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("content", "column", "message"),
+    [
+        (CLEAN, "kind", "no column 'kind'.*'file', 'label'"),
+        (ROWS, 2, "no column 2.*from 0 to 1"),
+        (CLEAN, "file", "column of the files' names"),
+        (CLEAN, True, "label_column=True"),
+        ("file,y,y\na,1,2", "y", "several columns are headed 'y'"),
+        (b"MATLAB 5.0\0", None, "a MATLAB file"),
+    ],
+)
+def test_a_column_that_is_not_there_is_refused(content, column, message):
+    with pytest.raises(ConfigError, match=message):
+        load(content, label_column=column)
+    with pytest.raises(ConfigError, match="needs a label file"):
+        ImageFolder("val", labels=EXPECTED, label_column=1)

@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 
-from feedline.errors import ConfigError, SampleError, warn
+from feedline.errors import ConfigError, SampleError, warn, whole_number
 from feedline.image.decoding import open_rgb
 from feedline.image.seek_cache import SeekStore
 from feedline.image.translate.recognize import Transform, check_callable
-from feedline.sources.folder.labels import Labels, class_map, label_by_folder, label_by_name
+from feedline.sources.folder.class_folders import label_by_folder
+from feedline.sources.folder.labels import Labels, class_map, label_by_name
 from feedline.sources.folder.listing import Listing, Skipped
 from feedline.sources.folder.listing_cache import scan_with_cache
 from feedline.sources.images import EncodedImageReader
 from feedline.sources.protocol import Reader, Run, Source
+from feedline.util.formats import format_of
 from feedline.util.threads import cached_property
 
 _log = logging.getLogger("feedline")
@@ -29,6 +31,7 @@ class ImageFolder(Source):
 
     `classes` fixes the labels, so that splits share them: a list of folder names, or a mapping from name to label.
     `labels` replaces the class folders: a CSV, TSV or text file of names and labels, or a mapping between them.
+    `label_column` is the heading of that file's column of labels, or its number from 0.
     `exif` turns each image upright by its EXIF orientation.
     """
 
@@ -40,6 +43,7 @@ class ImageFolder(Source):
         *,
         classes: Sequence[str] | Mapping[str, int] | None = None,
         labels: Labels | None = None,
+        label_column: str | int | None = None,
         exif: bool = False,
     ) -> None:
         check_callable(transform=transform, target_transform=target_transform)
@@ -53,13 +57,23 @@ class ImageFolder(Source):
         self.exif = bool(exif)
         if not isinstance(labels, str | os.PathLike | Mapping | None):
             raise ConfigError(f"labels={labels!r:.80} names no files; pass a path, or a mapping from name to label.")
+        if label_column is not None and (labels is None or isinstance(labels, Mapping)):
+            raise ConfigError(f"label_column={label_column!r:.80} needs a label file; pass its path as labels=.")
+        if not isinstance(label_column, str | None):
+            label_column = whole_number("label_column", label_column)
+        if os.path.isfile(self.root) and (found := format_of(self.root)):
+            raise ConfigError(f"root={self.root!r} is not a folder but {found}.")
         given = None if classes is None else class_map(classes)
         tree, kept = scan_with_cache(self.root)
-        self._listing, self.class_to_idx, self._skipped, warnings = (
-            label_by_folder(self.root, tree, given) if labels is None else label_by_name(self.root, tree, labels, given)
+        self._listing, self.class_to_idx, self._skipped, warnings, origin = (
+            label_by_folder(self.root, tree, given)
+            if labels is None
+            else label_by_name(self.root, tree, labels, given, label_column)
         )
         self.classes = sorted(self.class_to_idx, key=self.class_to_idx.__getitem__)
         self._notes = [f"Listing: {tree.listed:,} of {len(tree.directories):,} folders listed anew; {kept}."]
+        if labels is not None:
+            self._notes.append(f"Labels: from {origin}.")
         if self._skipped:
             self._notes.append(f"Skipped: {self._skipped.describe()}.")
         _log.info("%r: %s", self.root, " ".join(self._notes))

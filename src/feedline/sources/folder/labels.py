@@ -1,25 +1,23 @@
 """Gives each image its label, by its class folder or by a file or a mapping that names it."""
 
-import contextlib
 import operator
 import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from feedline.errors import ConfigError, whole_number
-from feedline.sources.folder.label_file import FileNames, Row, composed, fault, read_rows
+from feedline.sources.folder.columns import Columns, fault
+from feedline.sources.folder.file_names import FileNames, composed
+from feedline.sources.folder.label_file import Row, read_table
 from feedline.sources.folder.listing import Listing, Skipped, some
 from feedline.sources.folder.scan import Tree, has_image_ending, is_hidden, unpacked
-from feedline.sources.images import IMAGE_ENDINGS
 
 Labels = str | os.PathLike[str] | Mapping[Any, Any]
 
-# At most this many hidden folders are searched, since one may hold a file server's snapshots of everything.
-_MOST_PEEKS = 300
 _LARGEST_LABEL = 1_000_000
 _WHOLE = re.compile(r"\+?([0-9]{1,18})(?:[.,]00?)?")  # pandas and spreadsheets write 3 as 3.0.
 _NUMERIC = re.compile(r"[-+−(]?[0-9.,][0-9.,; ]*(?:[eE][-+]?[0-9]+)?\)?")
@@ -28,6 +26,11 @@ _WRAPPED_NUMBER = re.compile(r"""(tensor|array|np\.\w+|b)?[\[({='"]+-?[0-9][^a-z
 _MISSING = re.compile(r"NA|#?N/A|n/a|<NA>|NaN|nan|NULL|null|\\N|#[A-Z/0]+[!?]")
 _PLACEHOLDERS = {"-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", "-1"}
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|</?[a-z]+>|&nbsp;|^[*`]+|[*`]{2}$|[.,;]$|\s#\s.*")
+_BETWEEN_LABELS = re.compile(r"[\s|;,+&]+")
+_LIST_OF_LABELS = re.compile(r".*\w\s*\|\s*\w.*|[\[({]['\"].*,.*[\])}]")
+_FEWEST_TO_JUDGE = 5  # Among fewer images, each may well have a class of its own.
+_OTHER_PHOTO_ENDINGS = (".jfif", ".jpe", ".avif", ".heic", ".heif", ".jxl", ".gif", ".jp2", ".pbm", ".pnm", ".tga")
+_RAW_ENDINGS = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".exr")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -38,6 +41,7 @@ class Labelled(NamedTuple):
     class_to_idx: dict[str, int]
     skipped: Skipped
     warnings: list[str]
+    origin: str = "the class folders"  # The labels come from here.
 
 
 def class_map(classes: Sequence[str] | Mapping[str, int]) -> dict[str, int]:
@@ -67,97 +71,29 @@ def _class_name(name: Any) -> str:
     return str(name)
 
 
-def label_by_folder(root: str, tree: Tree, classes: Mapping[str, int] | None) -> Labelled:
-    """Label images by the folder that they lie in, and warn where the result differs from torchvision's."""
-    top = tree.directories[""]
-    folders = [name for name in top.folders if not is_hidden(name)]
-    class_to_idx = {name: label for label, name in enumerate(folders)} if classes is None else dict(classes)
-    if unknown := [name for name in folders if name not in class_to_idx]:
-        raise ConfigError(f"{root!r} has folders that classes= lacks: {some(unknown)}; add them to classes=.")
-    filled = [(path, path.partition(os.sep)[0], d.images) for path, d in tree.directories.items() if path and d.images]
-    skipped = Skipped.of(tree)
-    skipped.add_all("", unpacked(top.images), "outside the class folders")
-    if not filled:
-        raise ConfigError(
-            f"{root!r} has no images in class folders; lay them out as <root>/<class>/<image>, each ending in one of "
-            f"{' '.join(IMAGE_ENDINGS)}, or pass labels=FILE." + (f" Skipped: {skipped.describe()}." if skipped else "")
-        )
-    empty = sorted(set(folders) - {name for _, name, _ in filled})
-    skipped.add_all("", empty, "class folder without images")
-    listing = Listing.of_folders(root, [(path, images, class_to_idx[name]) for path, name, images in filled])
-    warnings = _torchvisions_extra_samples(root, tree, classes is None)
-    if classes is None:
-        if shifting := [name for name in top.folders if is_hidden(name) and name < folders[-1]]:
-            warnings.append(
-                f"Skipped the hidden folders {some(shifting)}. torchvision counts them as classes, so its labels "
-                "differ from these; pass classes= to fix the labels yourself."
-            )
-        if empty:
-            warnings.append(
-                f"The class folders {some(empty)} have no images. They keep their labels, where torchvision refuses "
-                "them; pass classes= if that is meant."
-            )
-        if broken := [n for n, to in top.links.items() if to == "nothing" and not is_hidden(n)]:
-            warnings.append(
-                f"The links {some(broken)} lead nowhere. If they are classes, later labels have shifted; mend them, "
-                "or pass classes=."
-            )
-    return Labelled(listing, class_to_idx, skipped, warnings)
+def photos_with_other_endings(tree: Tree) -> list[str]:
+    """Return the images that a listing leaves out, except those that lie beside a converted copy."""
+    found = []
+    for path, directory in tree.directories.items():
+        others = (name for name in unpacked(directory.others) if not is_hidden(name))
+        if photos := [name for name in others if name.lower().endswith(_OTHER_PHOTO_ENDINGS + _RAW_ENDINGS)]:
+            stems = {name.rpartition(".")[0] for name in unpacked(directory.images)}
+            found += [os.path.join(path, name) for name in photos if not stems & {name, name.rpartition(".")[0]}]
+    return found
 
 
-def _torchvisions_extra_samples(root: str, tree: Tree, with_top: bool) -> list[str]:
-    """Return warnings about what torchvision would take as samples, and was skipped here."""
-    warnings = []
-    files = [
-        os.path.join(path, name)
-        for path, directory in tree.directories.items()
-        if path
-        for name in unpacked(directory.others)
-        if has_image_ending(name)
-    ]
-    folders = [
-        os.path.join(path, name)
-        for path, directory in tree.directories.items()
-        if path or with_top
-        for name in directory.folders
-        if is_hidden(name)
-    ]
-    if hidden := files or _first_with_images(root, folders):
-        warnings.append(
-            f"Skipped hidden images ({some(hidden)}) that torchvision would take as samples; delete or rename them."
-        )
-    if tree.loops:
-        warnings.append(
-            f"Skipped links back to a folder above ({some(tree.loops)}), through which torchvision would repeat "
-            "samples; delete them."
-        )
-    return warnings
-
-
-def _first_with_images(root: str, folders: Iterable[str]) -> list[str]:
-    """Return the first of the folders that holds an image or is too large to search, in a list."""
-    peeks = 0
-    for folder in folders:
-        waiting = [os.path.join(root, folder)]
-        while waiting:
-            if (peeks := peeks + 1) > _MOST_PEEKS:
-                return [f"any in {folder}"]
-            with contextlib.suppress(OSError), os.scandir(waiting.pop()) as entries:
-                for entry in entries:
-                    if entry.is_dir():
-                        waiting.append(entry.path)
-                    elif has_image_ending(entry.name):
-                        return [folder]
-    return []
-
-
-def label_by_name(root: str, tree: Tree, labels: Labels, classes: Mapping[str, int] | None) -> Labelled:
+def label_by_name(
+    root: str, tree: Tree, labels: Labels, classes: Mapping[str, int] | None, label_column: str | int | None
+) -> Labelled:
     """Label images by a file or a mapping that names them."""
     files = FileNames(root, tree)
     if not files.paths:
         raise ConfigError(f"{root!r} has no files; pass the folder that holds the images.")
     source = "labels=" if isinstance(labels, Mapping) else os.fsdecode(labels)
-    rows = _match(source, _entries(labels) if isinstance(labels, Mapping) else read_rows(source, files), files)
+    columns, entries = (
+        (None, _entries(labels)) if isinstance(labels, Mapping) else read_table(source, files, label_column)
+    )
+    rows = _match(source, entries, files)
     firsts = {row.label: row for row in reversed(rows.values())}
     if classes is None:
         class_to_idx, numbers = _own_classes(source, firsts, Counter(row.label for row in rows.values()))
@@ -168,10 +104,49 @@ def label_by_name(root: str, tree: Tree, labels: Labels, classes: Mapping[str, i
     )
     taken = {files.paths[at] for at in rows if not has_image_ending(files.paths[at])}
     skipped, warnings = Skipped.of(tree, taken), []
-    if unlabelled := [path for at, path in enumerate(files.paths) if at not in rows and has_image_ending(path)]:
-        skipped.add_all("", unlabelled, "no label")
+    unlabelled = [path for at, path in enumerate(files.paths) if at not in rows and has_image_ending(path)]
+    skipped.add_all("", unlabelled, "no label")
+    if unlabelled := unlabelled + [path for path in photos_with_other_endings(tree) if path not in taken]:
         warnings.append(f"Skipped images that {source} gives no label: {some(unlabelled)}.")
-    return Labelled(listing, class_to_idx, skipped, warnings)
+    origin = source
+    if columns is not None:
+        heading = f" ({columns.label_heading!r:.80})" if columns.label_heading else ""
+        origin = f"column {columns.label_at}{heading} of {source}"
+    if classes is None:
+        if (
+            columns is not None
+            and label_column is None
+            and (doubt := columns.doubt or _doubt(columns, firsts, len(rows)))
+        ):
+            warnings.append(
+                f"The labels are taken from {origin}, but {doubt}; pass label_column= to name the right column."
+            )
+        if several := _several_in_one(list(firsts)):
+            warnings.append(
+                f"{several!r:.80} in {source} looks like several labels, and is taken as one class; pass classes= if "
+                "that is meant, or else read several labels in a dataset class of your own."
+            )
+    return Labelled(listing, class_to_idx, skipped, warnings, origin)
+
+
+def _doubt(columns: Columns, labels: Collection[str], images: int) -> str | None:
+    """Say why a column's values seem to be no classes."""
+    if images < _FEWEST_TO_JUDGE:
+        return None
+    if len(labels) == 1:
+        return "it gives every image the same label"
+    is_plain = columns.is_headed_as_labels or (not columns.header and all(map(_WHOLE.fullmatch, labels)))
+    return "nearly every image has a value of its own there" if len(labels) > 0.9 * images and not is_plain else None
+
+
+def _several_in_one(labels: list[str]) -> str | None:
+    """Return a label that seems to be a list: it is written like one, or most such labels recombine the same parts."""
+    if listed := next(filter(_LIST_OF_LABELS.fullmatch, labels), None):
+        return listed
+    parts = {label: set(_BETWEEN_LABELS.split(label)) - {""} for label in labels}
+    uses, sizes = Counter(part for each in parts.values() for part in each), Counter(map(len, parts.values()))
+    mixed = [label for label, each in parts.items() if len(each) > 1 and all(uses[part] > 1 for part in each)]
+    return mixed[0] if len(sizes) > 1 and 2 * len(mixed) > len(labels) - sizes[1] else None
 
 
 def _entries(labels: Mapping[Any, Any]) -> Iterator[Row]:
