@@ -96,8 +96,8 @@ _old_names.install()
 
 
 def __getattr__(name: str) -> Any:
-    if name == "lightning":
-        return import_module("feedline.lightning")
+    if name in ("lightning", "transformers"):
+        return import_module(f"feedline.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'feedline' has no attribute {name!r}")
     return getattr(import_module(f"feedline.{_HOMES[name]}"), name)

@@ -28,6 +28,8 @@ _TOKEN_COUNTS = ("length", "input_ids")
 class GroupedEpochs(FixedEpochs):
     """Every epoch covers the whole dataset, with similar samples in each global batch."""
 
+    steps_together = 1
+
     def __init__(self, dataset: Any, sampling: Sampling, sharding: Sharding, group_by: Any) -> None:
         if isinstance(dataset, GrowingSource):
             raise ConfigError("A stream has no fixed samples for group_by= to describe; leave it out.")
@@ -67,7 +69,7 @@ class GroupedEpochs(FixedEpochs):
             raise ConfigError(
                 f"group_by= has {len(self._values):,} numbers and there are now {size:,} samples; make a new loader."
             )
-        batch = self._sharding.plan(order).global_batch_size
+        batch = self._sharding.plan(order).global_batch_size * self.steps_together
         return GroupedOrder(**vars(order), values=self._values, values_name=self._values_name, batch=batch)
 
 

@@ -1,11 +1,12 @@
 """What the data modules and the command line may do with a `Loader`, beyond what its users can.
 
 These are functions and not methods, so that they do not become part of the public interface. A subclass may also
-override `Loader._prepare_pass`.
+override `Loader._prepare_pass` and `Loader._plan`.
 """
 
 from typing import Any
 
+from feedline.loading.group_by import GroupedEpochs
 from feedline.loading.iterator import Setup
 from feedline.loading.loader import Loader
 from feedline.loading.position import Position
@@ -39,6 +40,12 @@ def seek(loader: Loader[Any], position: Position) -> None:
 def share_position(loader: Loader[Any], earlier: Loader[Any]) -> None:
     """Make a new loader of the same data go on from wherever `earlier` is or gets to."""
     loader._cursor = earlier._cursor
+
+
+def group_steps_together(loader: Loader[Any], steps: int) -> None:
+    """Make `group_by` treat this many steps as one batch, so that only the optimiser's batch decides the order."""
+    if isinstance(loader._epochs, GroupedEpochs):
+        loader._epochs.steps_together = steps
 
 
 def silence(loader: Loader[Any], topic: str) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import multiprocessing
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.context import BaseContext
 from numbers import Real
@@ -23,6 +24,7 @@ from feedline.loading.position import Cursor, Pass
 from feedline.loading.samplers import BatchSamplerView, SamplerView, Sampling
 from feedline.loading.sharding import Sharding
 from feedline.loading.stats import Stats
+from feedline.loading.transformers_internals import check_evaluation, check_skipping
 from feedline.ranks.resources import fair_share
 from feedline.ranks.topology import Topology
 from feedline.runtime.delivery import Delivery, parse_device, parse_dtype, part_for
@@ -137,6 +139,7 @@ class Loader(Generic[_Sample]):
 
     @property
     def batch_sampler(self) -> BatchSamplerView:
+        check_skipping(sys._getframe(1))
         return BatchSamplerView(self)
 
     @property
@@ -263,6 +266,7 @@ class Loader(Generic[_Sample]):
     def _begin(self, in_for_loop: bool) -> tuple[Setup, Pass]:
         self._prepare_pass()
         setup = self._setup()
+        check_evaluation(setup.plan)
         self._epochs.begin(setup.plan.order, setup.work.reader)
         setup.work.reader.begin_epoch(self._cursor.start.epoch)
         if self._stats.images:

@@ -100,3 +100,28 @@ class Plan:
             # The last step would leave some rank empty, so the one before gives up half of its samples.
             return steps * self.global_batch_size - self.batch_size // 2 * self.ranks
         return min(steps * self.global_batch_size, covered)
+
+
+class WholeBatchPlan(Plan):
+    """Gives each rank consecutive positions, so that the ranks take turns with the batches of a one-rank run.
+
+    A rank that has none in the last step gets the first position, as padding.
+    """
+
+    def forces_padding(self, start: int) -> bool:
+        return False
+
+    def steps(self, epoch: int, start: int) -> Iterator[Step]:
+        length, begins = self.order.length, range(start, self.order.length, self.global_batch_size)
+        for done, begin in enumerate(begins, 1):
+            first = begin + self.rank * self.batch_size
+            own = range(first, min(first + self.batch_size, length))
+            positions, end = np.array(own or [0], np.int64), min(begin + self.global_batch_size, length)
+            indices, keys = self.order.indices(epoch, positions), self.order.keys(epoch, positions)
+            yield Step(epoch, begin, end, len(begins) - done, indices, keys, len(own))
+
+    def _covered(self, start: int) -> int:
+        return self.order.length - start
+
+    def _boundary(self, covered: int, steps: int) -> int:
+        return min(steps * self.global_batch_size, covered)
