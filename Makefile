@@ -20,7 +20,7 @@ COMPILE_BYTECODE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 # A file stays on one worker, so that its fixtures are built once. torch's idle threads must not spin beside the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install test-packages seaweedfs old-pillows token-tools demo test test-slow gpu lint format fuzz races
+.PHONY: install test-packages seaweedfs old-pillows token-tools demo test test-slow test-versions gpu lint format fuzz races
 
 # With --jobs, the extension compiles while torch unpacks.
 install: $(DEV_TOOLS) $(EXTENSION)
@@ -59,6 +59,10 @@ gpu: install
 	$(BIN)/python -m pytest tests/runtime/test_gpu_delivery.py tests/integration/test_device_job.py
 	$(BIN)/python benchmarks/gpu.py $(PHOTOS) --device $(DEVICE) \
 		$(if $(filter cpu,$(DEVICE)),--batch-size 2 --files 32 --seconds 0.2 --rounds 1)
+
+# This needs the oldest and the newest Python that are supported; .ci/versions says how to name them.
+test-versions: test-packages
+	status=0; for end in lowest newest; do .ci/versions $$end || status=$$?; done; exit $$status
 
 # For example: make fuzz TARGETS=jpeg FUZZ_SECONDS=1200
 fuzz: install
