@@ -12,7 +12,7 @@ def numbered_documents(lengths):
 
 
 def sequences_in(rows, field="input_ids"):
-    """Cut packed rows where the positions restart, and leave out the filler."""
+    """Cut packed rows where the positions restart, and leave out the filling."""
     found = []
     for row in rows:
         starts = np.flatnonzero(row["position_ids"].numpy() == 0)[1:]

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.documents import Lines, numbered_documents, sequences_in
 
-from feedline import ConfigError, Packed
+from feedline import ConfigError, FeedlineWarning, Packed
 from feedline.sources.text import packed as packed_module
 
 COUNT = 200
@@ -47,7 +47,7 @@ def test_one_rank_measures_and_shows_its_progress(lines, capsys):
         assert len(set(map(len, ranks.map(lambda _: Packed(Lines(lines.path, lines.log), 16), range(3))))) == 1
     Packed(lines, 32)
     assert lines.reads() == COUNT + 4 * 16
-    assert capsys.readouterr().err.count("samples of the Lines, once for all ranks: 200 of 200.") == 1
+    assert capsys.readouterr().err.count("samples of the Lines: 200 of 200.") == 1
 
 
 def test_a_file_that_was_edited_is_measured_again(lines):
@@ -70,6 +70,38 @@ def test_data_that_differs_in_one_sample_or_in_its_code_is_measured_again(form, 
     assert [tokens(), tokens(), tokens(1)] == [600, 600, 599]
     assert capsys.readouterr().err.count("200 of 200") == 2
     assert [tokens(transform=without(0)), tokens(transform=without(5))] == [600, 599]
+
+
+def test_the_order_within_a_set_does_not_count(capsys):
+    orders = [set(each) for each in ([0, 8], [8, 0])]
+    assert list(orders[0]) != list(orders[1])
+    for stop_words in orders:
+        dataset = Held([[1]])
+        dataset.stop_words = stop_words
+        Packed(dataset, 16)
+    assert capsys.readouterr().err.count("1 of 1") == 1
+
+
+def test_a_dataset_that_cannot_be_hashed_is_measured_at_every_start(cache):
+    dataset = Held(numbered_documents([3, 2]))
+    for _ in range(20_000):
+        dataset.me = [dataset.me]
+    with pytest.warns(FeedlineWarning, match="The Held cannot be told from other data"):
+        assert sequences_in(Packed(dataset, 16)) == dataset.samples
+    assert not list(cache.rglob("*.lengths"))
+
+
+def test_a_rewritten_memory_map_is_measured_again(tmp_path):
+    def tokens():
+        return Packed(Held(np.load(tmp_path / "rows.npy", mmap_mode="r"), np.trim_zeros), 16).stats()["tokens"]
+
+    rows = np.ones((COUNT, 4), np.uint16)
+    np.save(tmp_path / "rows.npy", rows)
+    assert tokens() == 800
+    rows[100, -1] = 0
+    time.sleep(0.02)
+    np.save(tmp_path / "rows.npy", rows)
+    assert tokens() == 799
 
 
 def test_a_change_that_cannot_be_seen_is_an_error_and_the_next_start_measures_again():

@@ -53,7 +53,7 @@ class _Hasher(pickle.Pickler):
         if not isinstance(reduced, tuple):
             self.paths.update(_files_among([getattr(value, "filename", None)]))
             return tuple, (), [type(value), reduced, getattr(value, "__dict__", None)]
-        return tuple, (), [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+        return tuple, (), [*map(_ordered, reduced[:3]), *(list(items or ()) for items in reduced[3:5])]
 
     def _describe(self, value: Any) -> list[Any] | None:
         if isinstance(value, type):
@@ -62,10 +62,14 @@ class _Hasher(pickle.Pickler):
             functions = [each for own in methods for each in own.values() if isinstance(each, types.FunctionType)]
             return [value.__qualname__, *(each.__code__ for each in functions)]
         if isinstance(value, types.FunctionType):
-            return [value.__code__, value.__defaults__, [cell.cell_contents for cell in value.__closure__ or ()]]
+            return [
+                value.__code__,
+                value.__defaults__,
+                value.__kwdefaults__,
+                [cell.cell_contents for cell in value.__closure__ or ()],
+            ]
         if isinstance(value, types.CodeType):
-            constants = [each for each in value.co_consts if not isinstance(each, frozenset)]
-            return [value.co_code, constants, value.co_names]
+            return [value.co_code, list(map(_ordered, value.co_consts)), value.co_names]
         if isinstance(value, types.ModuleType):
             return [value.__name__]
         if isinstance(value, np.memmap) and value.filename is not None:
@@ -81,6 +85,13 @@ class _Hasher(pickle.Pickler):
         if isinstance(value, Tokens) and isinstance(reader := reader_for(value), DocumentReader):
             return [reader.cache_key()]
         return None
+
+
+def _ordered(value: Any) -> Any:
+    """Sort a set, and those among an object's attributes, since each process has its own order for them."""
+    if type(value) is dict:
+        return {name: _ordered(each) if isinstance(each, set | frozenset) else each for name, each in value.items()}
+    return sorted(value, key=repr) if isinstance(value, set | frozenset) else value
 
 
 def _files_among(values: Any) -> Iterator[str]:

@@ -2,13 +2,13 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.errors import ConfigError, SampleError
+from feedline.errors import ConfigError, SampleError, warn
 from feedline.sampling.order import Indices
 from feedline.sources import datasets_internals
 from feedline.sources.adapters import DatasetsReader
@@ -35,8 +35,16 @@ def lengths_of(reader: Reader) -> tuple[Indices, str | None]:
     if (lengths := _known(reader)) is not None:
         return lengths, None
     if type(reader.dataset) in (list, tuple):  # Measuring these is quicker than finding out whether they have changed.
-        return np.array([_length(reader, index) for index in range(len(reader.dataset))], np.int64), None
-    return _measured_once(reader)
+        return _measured(reader, range(len(reader.dataset))), None
+    try:
+        identity = Identity(reader.dataset)
+    except Exception as error:  # Hashing runs the pickling code of whatever the dataset holds.
+        warn(
+            f"The {type(reader.dataset).__name__} cannot be told from other data ({type(error).__name__}: {error}), so "
+            "every rank measures its samples at every start; pass the lengths yourself."
+        )
+        return _measured(reader, _with_progress(reader)), None
+    return _measured_once(reader, identity)
 
 
 def numbers_for(name: str, given: Any, size: int) -> NDArray[Any]:
@@ -79,19 +87,16 @@ def _known(reader: Reader) -> Indices | None:
     return None
 
 
-def _measured_once(reader: Reader) -> tuple[Indices, str]:
+def _measured_once(reader: Reader, identity: Identity) -> tuple[Indices, str]:
     """Measure in one process for all. The kept array holds the lengths, and then the stamps of the dataset's files."""
-    size, identity = len(reader.dataset), Identity(reader.dataset)
+    size = len(reader.dataset)
     # The probes notice data that the dataset does not hold itself, as in a global variable or on a server.
     probes = np.unique(np.linspace(0, size - 1, min(size, _PROBES)).astype(np.int64)).tolist()
-    probed = digest(str([size, len(identity.stamps()), *(_length(reader, index) for index in probes)]))
+    probed = digest(str([size, len(identity.stamps()), *_measured(reader, probes).tolist()]))
     name = f"{digest(identity.name)}{probed}.lengths"
 
     def measure() -> Indices:
-        before, lengths, show = identity.stamps(), np.empty(size, np.int64), _progress(reader, size)
-        for index in range(size):
-            lengths[index] = _length(reader, index)
-            show(index + 1)
+        before, lengths = identity.stamps(), _measured(reader, _with_progress(reader))
         # A file that the reading itself changes, such as a log, says nothing about the data.
         stamps = [old if old == new else _UNWATCHED for old, new in zip(before, identity.stamps(), strict=True)]
         return np.concatenate([lengths, np.array(stamps, np.int64)])
@@ -103,6 +108,10 @@ def _measured_once(reader: Reader) -> tuple[Indices, str]:
     return kept[:size], name
 
 
+def _measured(reader: Reader, indices: Iterable[int]) -> Indices:
+    return np.fromiter((_length(reader, index) for index in indices), np.int64)
+
+
 def _length(reader: Reader, index: int) -> int:
     try:
         return len(tokens_of(reader.sample(index, 0)))
@@ -111,16 +120,13 @@ def _length(reader: Reader, index: int) -> int:
         raise SampleError(f"Cannot find the length of {reader.name(index)}: {cause}.") from error
 
 
-def _progress(reader: Reader, total: int) -> Callable[[int], None]:
-    """Print plain lines, which a job's log shows as well as a terminal does."""
+def _with_progress(reader: Reader) -> Iterator[int]:
+    """Yield every index, and print plain lines, which a job's log shows as well as a terminal does."""
     began = shown_at = time.monotonic()
-    title = f"Feedline is measuring the samples of the {type(reader.dataset).__name__}, once for all ranks"
-
-    def show(done: int) -> None:
-        nonlocal shown_at
+    title, total = f"Feedline is measuring the samples of the {type(reader.dataset).__name__}", len(reader.dataset)
+    for done in range(1, total + 1):
+        yield done - 1
         if done in (1, total) or time.monotonic() - shown_at >= _SECONDS_BETWEEN_LINES:
             shown_at = time.monotonic()
             left = f", about {(shown_at - began) * (total - done) / done:,.0f} s left" if 1 < done < total else ""
             print(f"{title}: {done:,} of {total:,}{left}.", file=sys.stderr, flush=True)
-
-    return show

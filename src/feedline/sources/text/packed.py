@@ -169,7 +169,7 @@ class _PackedReader(Reader):
             ids[filled:end], labels[filled + 1 : end] = own_ids, own_labels[1:]
             positions[filled:end] -= filled
             filled = end
-        positions[filled:] -= filled  # The filler is one more sequence.
+        positions[filled:] -= filled  # The filling is one more sequence.
         row = {"input_ids": ids, "labels": labels, "position_ids": positions}
         if packed._shifts:
             row["shift_labels"] = np.roll(labels, -1)
