@@ -58,6 +58,21 @@ def test_typical_lengths_fill_the_rows(kind):
     assert lengths.sum() / ((len(starts) - 1) * length) > 0.99
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1000, 4000])
+@pytest.mark.parametrize("kind", TYPICAL)
+def test_the_real_trl_takes_no_fewer_rows(kind, count):
+    import datasets
+    import pyarrow as pa
+    from trl import pack_dataset
+
+    draw, length = TYPICAL[kind]
+    lengths = draw(np.random.default_rng(1))[:count].astype(np.int64).clip(1)
+    tokens = pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), np.ones(lengths.sum(), np.uint8))
+    theirs = pack_dataset(datasets.Dataset(pa.table({"input_ids": tokens})), length, "bfd_split")
+    assert len(pack(lengths, length, split=True).starts) - 1 <= len(theirs)
+
+
 def test_best_fit_places_what_exact_fit_has_no_time_for(monkeypatch):
     monkeypatch.setattr(packing, "_EXACT_FIT_STEPS", 20_000)
     lengths = np.random.default_rng(0).integers(300, 700, 3000)
