@@ -27,6 +27,7 @@ from feedline.loading.stats import Stats
 from feedline.loading.transformers_internals import check_evaluation, check_skipping
 from feedline.ranks.resources import fair_share
 from feedline.ranks.topology import Topology
+from feedline.runtime.context_parallel import ContextShare
 from feedline.runtime.delivery import Delivery, parse_device, parse_dtype, part_for
 from feedline.runtime.work import Work, is_keyed
 from feedline.sampling.plan import Plan
@@ -42,6 +43,8 @@ class Loader(Generic[_Sample]):
     Arguments that `DataLoader` has keep their meaning. The data is always divided over the data-parallel ranks, which
     are found at first use unless `topology` gives them. docs/reference/loader.md describes every argument.
     """
+
+    _split_context = False  # A loader that an earlier release pickled has no value of its own.
 
     def __init__(
         self,
@@ -75,6 +78,7 @@ class Loader(Generic[_Sample]):
         in_order: bool = True,
         topology: Topology | None = None,
         split_stages: bool = False,
+        split_context: bool = False,
         on_error: Literal["raise", "replace"] = "raise",
         max_errors: int | None = None,
     ) -> None:
@@ -102,7 +106,7 @@ class Loader(Generic[_Sample]):
         self._num_workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         self._dtype, self._device, self._channels_last = parse_dtype(dtype), parse_device(device), bool(channels_last)
         self._stats = Stats(on_error, max_errors)
-        self._split_stages = split_stages
+        self._split_stages, self._split_context = split_stages, split_context
         self._cursor = Cursor(self._sampling.requested_epoch() or 0)
         self._warned: set[str] = set()
         self._queues = LoaderQueues()
@@ -226,7 +230,9 @@ class Loader(Generic[_Sample]):
         keyed = cast(Any, transform).__feedline_keyed__(plan.order.seed) if is_keyed(transform) else None
         # A batch transform must see what it would have seen from a DataLoader, so conversions wait until after it.
         is_final = transform is None
-        part = part_for(self._sharding.topology(), self._split_stages)
+        topology = self._sharding.topology()
+        part = part_for(topology, self._split_stages)
+        context = ContextShare(topology.context_rank, topology.context_parallel) if self._split_context else None
         has_collate = self.collate_fn is not None and self.collate_fn is not default_collate
         dataset = self._epochs.dataset(self._cursor.start.epoch)
         work = Work(
@@ -254,7 +260,7 @@ class Loader(Generic[_Sample]):
         if sends_inputs and is_final and work.is_native and work.filler and work.filler.pixel_table is not None:
             delivery = dataclasses.replace(delivery, pixel_table=work.filler.pixel_table)
             work = dataclasses.replace(work, reader=reader_for(dataset, torch.uint8))
-        return Setup(plan, work, transform, part, delivery, self._stats)
+        return Setup(plan, work, transform, part, delivery, self._stats, context)
 
     def _prepare_pass(self) -> None:
         """Put the loader where its trainer expects it, at the first `next` of a pass. Subclasses may override this."""
