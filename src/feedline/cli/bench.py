@@ -15,6 +15,7 @@ from feedline.cli.bench_report import summarise_bench
 from feedline.cli.check_findings import Findings, note_file
 from feedline.cli.check_report import spread
 from feedline.cli.race import DropInTimings, Race, Timing
+from feedline.cli.tokens import TokenOptions
 from feedline.errors import ConfigError, SampleError, WorkerError
 from feedline.image.extension import native_missing
 from feedline.image.translate.recognize import name_of
@@ -40,19 +41,26 @@ _INSPECTION_SECONDS = 0.5
 
 
 def run_bench(
-    path: str, section: str | None, labels: opening.LabelFile | None, batch_size: int | None, seconds: float
+    path: str,
+    section: str | None,
+    labels: opening.LabelFile | None,
+    tokens: TokenOptions,
+    batch_size: int | None,
+    seconds: float,
 ) -> dict[str, Any]:
     """Measure for about `seconds`, and return the report that `--json` prints."""
     try:
-        return summarise_bench(path, _measure(_open(path, section, labels, batch_size), seconds))
+        return summarise_bench(path, _measure(_open(path, section, labels, tokens, batch_size), seconds))
     except SampleError as error:
         cause = str(error).splitlines()[0].rstrip(".")
         output.fail(f"{cause}; `feedline check` lists every bad sample.", output.BAD_DATA)
 
 
-def _open(path: str, section: str | None, labels: opening.LabelFile | None, batch_size: int | None) -> Loader[Any]:
+def _open(
+    path: str, section: str | None, labels: opening.LabelFile | None, tokens: TokenOptions, batch_size: int | None
+) -> Loader[Any]:
     order = "blocks" if is_url(path) else True
-    loader = opening.open_as_for_training(path, section, labels, batch_size=_BATCH_SIZE, shuffle=order)
+    loader = opening.open_as_for_training(path, section, labels, tokens, batch_size=_BATCH_SIZE, shuffle=order)
     # How many ranks will share a global batch is not known, and one rank's part is what counts.
     read_as_one_rank(loader, batch_size, _LARGEST_GUESSED_BATCH)
     if not len(loader.dataset) or not len(loader):

@@ -136,8 +136,8 @@ def _storage(figures: Figures) -> Limit:
         return Limit(
             "storage",
             f"{cause}, over the network.",
-            'Use shuffle="blocks", which makes few large reads, and keep the shards on a local disk with '
-            "Tars(cache_bytes=).",
+            'Use shuffle="blocks", which makes few large reads, and keep the files on a local disk with the '
+            "source's cache_bytes=.",
         )
     if figures.images is None:
         return Limit(

@@ -15,6 +15,7 @@ from torchvision import transforms as T
 from feedline.cli import datasets, opening, output
 from feedline.cli.check_findings import BadEntry, Findings, file_name_of, note_batch, note_file, note_sample
 from feedline.cli.check_report import summarise_check
+from feedline.cli.tokens import TokenOptions, TokenSurvey
 from feedline.errors import ConfigError, FeedlineWarning, SampleError, WorkerError, warn
 from feedline.image.mixup import Mixup
 from feedline.loading.hooks import setup_of
@@ -44,9 +45,13 @@ class _NoSoundShard(Exception):
     """There is nothing left to read."""
 
 
-def run_check(path: str, section: str | None, labels: opening.LabelFile | None) -> dict[str, Any]:
+def run_check(path: str, section: str | None, labels: opening.LabelFile | None, tokens: TokenOptions) -> dict[str, Any]:
     """Read all the data, and return the report that `--json` prints."""
     findings, is_configured = Findings(), opening.is_config(path)
+    token_survey = TokenSurvey(findings)
+    if opening.reads_tokens(path, section, labels, tokens):
+        token_survey.read_path(path, tokens)
+        return summarise_check(path, [], findings, token_survey.problems, is_configured, token_survey.summary())
     whole_image = T.Compose([T.Resize((32, 32)), T.PILToTensor()])  # Unlike a crop, a resize decodes all of an image.
     try:
         open_shards = partial(_open_sound_shards, findings.bad)
@@ -56,6 +61,9 @@ def run_check(path: str, section: str | None, labels: opening.LabelFile | None) 
     sources = datasets.parts_of(loader.dataset)
     if not (total := sum(map(len, sources))):
         raise ConfigError(f"The dataset of {path!r} has no samples; check where it looks for them.")
+    token_survey.read_within(loader.dataset)
+    if is_configured and findings.bad:  # A damaged index would stop the reading of samples.
+        return summarise_check(path, sources, findings, [], is_configured, token_survey.summary())
     whole = sources[0] if len(sources) == 1 else ConcatDataset(sources)
     if (reader := reader_for(whole)).warning:
         warn(reader.warning)
@@ -68,7 +76,9 @@ def run_check(path: str, section: str | None, labels: opening.LabelFile | None) 
                 warn(message)
             advance(found.samples)
     problems = list(_problems(loader, findings)) if is_configured else []
-    return summarise_check(path, sources, findings, problems, is_configured)
+    return summarise_check(
+        path, sources, findings, token_survey.problems + problems, is_configured, token_survey.summary()
+    )
 
 
 def _open_sound_shards(bad: list[BadEntry], pattern: str) -> Tars:

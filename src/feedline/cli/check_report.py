@@ -20,7 +20,12 @@ _EXAMPLES = 3
 
 
 def summarise_check(
-    path: str, sources: list[Any], findings: Findings, problems: list[str], is_configured: bool
+    path: str,
+    sources: list[Any],
+    findings: Findings,
+    problems: list[str],
+    is_configured: bool,
+    tokens: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Without a config the transform was the check's own, so the shapes of images would tell the user nothing."""
     datasets = innermost_of(*sources)
@@ -32,6 +37,7 @@ def summarise_check(
         "samples": findings.samples,
         "classes": _summarise_classes(findings, datasets),
         "images": _summarise_images(findings) if findings.formats else None,
+        "tokens": tokens,
         "shapes": dict(findings.shapes.most_common()) if is_configured or not findings.formats else None,
         "odd": [
             {"reason": reason, "count": count, "examples": findings.examples[reason]}
@@ -93,6 +99,7 @@ def show_check(report: dict[str, Any]) -> None:
         ("Samples", [_samples(report)]),
         ("Classes", _classes(report["classes"])),
         *(_images(report["images"]) if report["images"] else ()),
+        *(_tokens(report["tokens"]) if report["tokens"] else ()),
         ("Shapes", [_tally(report["shapes"], "; ")] if report["shapes"] else []),
         ("Odd", map(_reason, report["odd"])),
         ("Skipped", map(_reason, report["skipped"])),
@@ -111,6 +118,8 @@ def _verdict(report: dict[str, Any]) -> str:
         return "Every sample can be read" + ("." if report["ok"] else ", but training would fail.")
     shards = sum(bad["index"] is None for bad in report["bad"])
     samples = f"{counted(len(report['bad']) - shards, 'bad sample')} of {report['samples']:,}"
+    if report["tokens"] and shards == len(report["bad"]):
+        return f"{counted(shards, 'bad token file')}."
     if not report["samples"]:
         return f"{counted(shards, 'bad shard')}, and no sound one."
     return f"{counted(shards, 'bad shard')}, and in the others {samples}." if shards else f"{samples}."
@@ -151,6 +160,15 @@ def _images(images: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
     native = f"{1000 * images['native'] // images['count'] / 10:g}% ({images['native']:,} of {images['count']:,})"
     rest = "" if images["native"] == images["count"] else f"; slower, in Pillow: {_tally(images['not_native'], ', ')}"
     yield "Native", [f"none: {images['native_missing']}" if images["native_missing"] else native + rest]
+
+
+def _tokens(tokens: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
+    ids, documents = tokens["ids"], tokens["documents"]
+    lines = [f"{tokens['count']:,}" + (f", with ids from {ids['min']:,} to {ids['max']:,}" if ids else "")]
+    if documents:
+        lines.append(f"{counted(documents['count'], 'document')} in indexes, of {_range(documents['length'])} tokens")
+    yield "Tokens", lines + [f"{name} comes {counted(count, 'time')}" for name, count in tokens["separators"].items()]
+    yield "Formats", [_tally(tokens["formats"], ", ")]
 
 
 def _title(entry: dict[str, Any]) -> str:

@@ -21,7 +21,7 @@ _DataPath = Annotated[
     str,
     typer.Argument(
         metavar="PATH",
-        help="A folder of class folders, of shards or of MNIST files; a quoted shard pattern or URL; or a config.",
+        help="A folder of class folders, shards, token files or MNIST files; a quoted pattern or URL; or a config.",
         show_default=False,
     ),
 ]
@@ -37,6 +37,15 @@ _LabelColumn = Annotated[
         metavar="NAME", help="That file's column of labels: its heading, or its number from 0.", show_default=False
     ),
 ]
+_SeqLen = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="The length of a window of tokens, instead of 1,024.", show_default=False),
+]
+_Dtype = Annotated[
+    str | None, typer.Option(metavar="TYPE", help="The type of bare tokens, such as uint16.", show_default=False)
+]
+_Eos = Annotated[int | None, typer.Option(metavar="ID", help="The token that ends each document.", show_default=False)]
+_Bos = Annotated[int | None, typer.Option(metavar="ID", help="The token that begins each one.", show_default=False)]
 _AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
@@ -87,6 +96,10 @@ def check(
     section: _Section = None,
     labels: _Labels = None,
     label_column: _LabelColumn = None,
+    seq_len: _SeqLen = None,
+    dtype: _Dtype = None,
+    eos: _Eos = None,
+    bos: _Bos = None,
     as_json: _AsJson = False,
 ) -> None:
     """Read every sample as training would, and report classes, sizes, formats and each bad file.
@@ -96,8 +109,10 @@ def check(
     with output.at_work() as warned:
         from feedline.cli.check import run_check
         from feedline.cli.check_report import show_check
+        from feedline.cli.tokens import TokenOptions
 
-        report = run_check(path, section, _label_file(labels, label_column)) | {"warnings": warned}
+        tokens = TokenOptions(seq_len, dtype, eos, bos)
+        report = run_check(path, section, _label_file(labels, label_column), tokens) | {"warnings": warned}
     (output.print_json if as_json else show_check)(report)
     raise typer.Exit(0 if report["ok"] else output.BAD_DATA)
 
@@ -112,6 +127,13 @@ def preview(
     section: _Section = None,
     labels: _Labels = None,
     label_column: _LabelColumn = None,
+    seq_len: _SeqLen = None,
+    dtype: _Dtype = None,
+    eos: _Eos = None,
+    bos: _Bos = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A tokenizer.json, to show tokens as text.", show_default=False)
+    ] = None,
     as_json: _AsJson = False,
 ) -> None:
     """Draw a labelled sheet of the first samples that the model would see, augmentation included.
@@ -120,10 +142,12 @@ def preview(
     """
     with output.at_work() as warned:
         from feedline.cli.preview import run_preview, show_preview
+        from feedline.cli.tokens import TokenOptions
 
-        report = run_preview(path, section, _label_file(labels, label_column), count, destination) | {
-            "warnings": warned
-        }
+        tokens = TokenOptions(seq_len, dtype, eos, bos)
+        report = run_preview(
+            path, section, _label_file(labels, label_column), tokens, tokenizer, count, destination
+        ) | {"warnings": warned}
     (output.print_json if as_json else show_preview)(report)
     raise typer.Exit(output.BAD_DATA if report["replaced"] else 0)
 
@@ -138,6 +162,10 @@ def bench(
     section: _Section = None,
     labels: _Labels = None,
     label_column: _LabelColumn = None,
+    seq_len: _SeqLen = None,
+    dtype: _Dtype = None,
+    eos: _Eos = None,
+    bos: _Bos = None,
     as_json: _AsJson = False,
 ) -> None:
     """Time your data in torch's DataLoader and in Feedline's two loaders, and say what limits it and what to change.
@@ -149,8 +177,12 @@ def bench(
     with output.at_work() as warned:
         from feedline.cli.bench import run_bench
         from feedline.cli.bench_report import show_bench
+        from feedline.cli.tokens import TokenOptions
 
-        report = run_bench(path, section, _label_file(labels, label_column), batch_size, seconds) | {"warnings": warned}
+        tokens = TokenOptions(seq_len, dtype, eos, bos)
+        report = run_bench(path, section, _label_file(labels, label_column), tokens, batch_size, seconds) | {
+            "warnings": warned
+        }
     (output.print_json if as_json else show_bench)(report)
     raise typer.Exit(output.BAD_DATA if report["bad_samples"] else 0)
 

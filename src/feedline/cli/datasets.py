@@ -11,6 +11,7 @@ from feedline.loading.loader import Loader
 from feedline.sources.adapters import reads_as
 from feedline.sources.cached import Cached, cached_source
 from feedline.sources.mixtures import DrawnSource, is_drawn, pool_of, pool_within
+from feedline.sources.text.packed import Packed, packed_source
 
 
 def parts_of(dataset: Any) -> list[Any]:
@@ -87,6 +88,8 @@ def _within(dataset: Any) -> list[Any]:
         return [pool_within(dataset)]
     if isinstance(dataset, Cached):
         return [cached_source(dataset)]
+    if isinstance(dataset, Packed):
+        return [packed_source(dataset)]
     if isinstance(dataset, Subset):
         return [dataset.dataset]
     return list(dataset.datasets) if isinstance(dataset, ConcatDataset) else []

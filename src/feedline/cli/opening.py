@@ -10,6 +10,7 @@ from typing import Any
 from torchvision import transforms as T
 
 import feedline
+from feedline.cli.tokens import NO_TOKEN_OPTIONS, TokenOptions, names_tokens, open_windows
 from feedline.errors import ConfigError, FeedlineError, FeedlineWarning
 from feedline.image.translate.recognize import Transform
 from feedline.loading.hooks import keep_on_cpu
@@ -37,10 +38,14 @@ def imagenet_transform(*geometry: Any) -> Any:
     return T.Compose([*geometry, T.ToTensor(), T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))])
 
 
-def open_as_for_training(path: str, section: str | None, labels: LabelFile | None, **options: Any) -> Loader[Any]:
+def open_as_for_training(
+    path: str, section: str | None, labels: LabelFile | None, tokens: TokenOptions, **options: Any
+) -> Loader[Any]:
     """Open a loader. Without a config it augments photos as for ImageNet, and replaces any number of bad samples."""
     transform = imagenet_transform(T.RandomResizedCrop(224), T.RandomHorizontalFlip())
-    return open_loader(path, section, labels, transform, on_error="replace", max_errors=sys.maxsize, **options)
+    return open_loader(
+        path, section, labels, transform, tokens=tokens, on_error="replace", max_errors=sys.maxsize, **options
+    )
 
 
 def open_loader(
@@ -49,13 +54,16 @@ def open_loader(
     labels: LabelFile | None,
     transform: Transform,
     open_shards: Callable[[str], Any] = Tars,
+    tokens: TokenOptions = NO_TOKEN_OPTIONS,
     **options: Any,
 ) -> Loader[Any]:
     """Build the config's loader, or else one for the data at `path`, with `transform` and these `options`."""
     path = os.path.expanduser(path)
     if labels is not None and not os.path.isdir(path):
         raise ConfigError(f"--labels is for a folder of images, and {shown(path)!r} is not a folder; leave it out.")
-    if is_config(path):
+    if reads_tokens(path, section, labels, tokens):
+        loader: Loader[Any] = Loader(open_windows(path, tokens), topology=Topology(), **options)
+    elif is_config(path):
         loader = _configured(path, section)
     elif section is not None:
         raise ConfigError(
@@ -70,6 +78,17 @@ def open_loader(
     if loader.num_workers:
         loader.timeout = loader.timeout or TIMEOUT_SECONDS
     return loader
+
+
+def reads_tokens(path: str, section: str | None, labels: LabelFile | None, tokens: TokenOptions) -> bool:
+    path = os.path.expanduser(path)
+    is_other = section is not None or labels is not None or is_config(path) or path.lower().endswith(_SHARD_ENDINGS)
+    if tokens == NO_TOKEN_OPTIONS:
+        return not is_other and names_tokens(path)
+    if is_other:
+        given = next(name for name, value in tokens._asdict().items() if value is not None).replace("_", "-")
+        raise ConfigError(f"--{given} is for token files, not for a config, shards or labelled images; leave it out.")
+    return True
 
 
 def _names_shards(path: str) -> bool:
@@ -99,7 +118,7 @@ def _folder(path: str, labels: LabelFile | None, transform: Transform) -> Any:
             raise ConfigError(f"{path!r} is {found}.")
         problem = f"{path!r} is not a folder, a shard or a config" if os.path.exists(path) else f"There is no {path!r}"
         endings = " ".join(_CONFIG_ENDINGS)
-        raise ConfigError(f"{problem}; name a folder, .tar files, or a config that ends in {endings}.")
+        raise ConfigError(f"{problem}; name a folder, .tar files, token files, or a config that ends in {endings}.")
     if (mnist := _mnist_in(path)) is not None:
         return mnist
     folders, files = _contents(path)

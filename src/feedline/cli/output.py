@@ -26,7 +26,7 @@ _Item = TypeVar("_Item")
 _SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_DRAWINGS = 0.1
 _TITLE_WIDTH = 9
-_ARGUMENT = re.compile(r"\bpass (section|labels)=")
+_ARGUMENT = re.compile(r"\bpass (section|dtype|eos|labels)=")
 _JOINERS = "\u200c\u200d"  # These are part of ordinary spelling in Persian and in India's scripts.
 
 

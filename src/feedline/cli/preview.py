@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from feedline.cli import datasets, opening, output, preview_sheet
+from feedline.cli import datasets, opening, output, preview_sheet, preview_tokens
 from feedline.cli.preview_sheet import Tile
+from feedline.cli.tokens import TokenOptions
 from feedline.errors import ConfigError, SampleError, WorkerError
 from feedline.loading.hooks import setup_of
 from feedline.loading.loader import Loader
@@ -25,14 +26,21 @@ _SMALLEST_SHARE = 0.005  # A class with a smaller share of a soft target is not 
 
 
 def run_preview(
-    path: str, section: str | None, labels: opening.LabelFile | None, count: int, destination: str
+    path: str,
+    section: str | None,
+    labels: opening.LabelFile | None,
+    tokens: TokenOptions,
+    tokenizer: str | None,
+    count: int,
+    destination: str,
 ) -> dict[str, Any]:
     """Save the sheet, and return the report that `--json` prints."""
     preview_sheet.check_destination(destination)
-    with opening.open_as_for_training(path, section, labels, batch_size=count, shuffle=True) as loader:
+    decode = preview_tokens.decoder(tokenizer)
+    with opening.open_as_for_training(path, section, labels, tokens, batch_size=count, shuffle=True) as loader:
         preview_sheet.check_outside(destination, _image_folders(loader.dataset))
         try:
-            tiles = _first_tiles(loader, count)
+            tiles, are_tokens = _first_tiles(loader, count, decode)
         except (SampleError, WorkerError) as error:
             output.fail(error, output.BAD_DATA)
         recipe, replaced = datasets.recipe_of(loader), loader.stats()["replaced"]
@@ -45,10 +53,14 @@ def run_preview(
         "transform": recipe,
         "captions": [tile.caption for tile in tiles],
         "replaced": replaced,
+        "are_tokens": are_tokens,
     }
 
 
 def show_preview(report: dict[str, Any]) -> None:
+    if report["are_tokens"]:
+        for number, caption in enumerate(report["captions"]):
+            output.titled(f"Row {number}", caption)
     output.say(f"Drew {output.counted(report['samples'], 'sample')} in {report['output']} ({report['transform']}).")
     if replaced := report["replaced"]:
         output.say(f"{output.counted(replaced, 'bad sample')} gave way to others; `feedline check` lists them all.")
@@ -66,18 +78,24 @@ def _image_folders(dataset: Any) -> Iterator[str]:
                     yield os.path.join(root, name)
 
 
-def _first_tiles(loader: Loader[Any], count: int) -> list[Tile]:
+def _first_tiles(loader: Loader[Any], count: int, decode: preview_tokens.Decode) -> tuple[list[Tile], bool]:
+    """Return the tiles, and whether they show tokens."""
     setup = setup_of(loader)
     plan, work = setup.plan, setup.work
     count = min(count, plan.sample_count())
     names = [datasets.class_names(each) for each in datasets.innermost_of(loader.dataset)]
     have_same_names = all(each == names[0] for each in names)
     tiles: list[Tile] = []
-    replaced = 0
+    replaced, token_rows = 0, []
     with output.progress("Drawing", count) as advance:
         for step, batch in zip(plan.steps(loader.epoch, 0), loader, strict=False):
             if plan.tail == "mask":
                 batch, _ = batch
+            if token_rows := preview_tokens.rows_in(batch)[: step.real if plan.tail == "mask" else None]:
+                tiles += [preview_tokens.tile_of(row, decode) for row in token_rows[: count - len(tiles)]]
+                if len(tiles) == count:
+                    break
+                continue
             images, targets = _images_in(batch), datasets.label_field(batch)
             owners = [locate(work.reader, index)[0].dataset for index in step.indices.tolist()]
             # A stand-in or a mixed target may come from another source than its row does, with other class names.
@@ -91,7 +109,7 @@ def _first_tiles(loader: Loader[Any], count: int) -> list[Tile]:
             advance(rows)
             if len(tiles) == count:
                 break
-    return tiles
+    return tiles, bool(token_rows)
 
 
 def _caption(target: Any, names: dict[int, str]) -> list[str]:
@@ -127,7 +145,7 @@ def _images_in(batch: Any) -> list[torch.Tensor]:
     )
     raise ConfigError(
         f"A batch holds {found:.200}, and only images can be drawn: (N, H, W), or (N, C, H, W) or (N, H, W, C) with 1, "
-        "3 or 4 channels. `feedline check` reads data of any kind."
+        "3 or 4 channels. Rows of tokens are shown too. `feedline check` reads data of any kind."
     )
 
 

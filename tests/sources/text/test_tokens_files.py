@@ -116,7 +116,7 @@ def test_the_format_is_found_by_content(tmp_path):
 @pytest.mark.parametrize("suffix", [".bin", ".npy", ".ds", ""])
 def test_the_width_of_bare_tokens_is_never_guessed(suffix, tmp_path):
     path = write_bare(tmp_path / "a", DOCUMENTS, np.uint32, suffix)
-    with pytest.raises(ConfigError, match="pass the dtype="):
+    with pytest.raises(ConfigError, match="pass dtype="):
         Tokens(path, 4)
     with pytest.warns(FeedlineWarning, match="check that it is uint16, not uint32"):
         Tokens(path, 4, dtype="uint16")

@@ -52,8 +52,8 @@ class Tokens(Source):
             raise ConfigError(f"positions={positions!r} is not a truth value; use True or False.")
         if positions and seq_len is None:
             raise ConfigError("positions=True is for windows; pass seq_len=, or pack documents with feedline.Packed.")
-        self._positions, self._separator = bool(positions), _parse_separator(eos, bos)
-        self._files = TokenFiles(Storage(storage_options, cache_bytes), pattern, _parse_dtype(dtype))
+        self._positions, self._separator = bool(positions), parse_separator(eos, bos)
+        self._files = TokenFiles(Storage(storage_options, cache_bytes), pattern, parse_dtype(dtype))
         _check_separator(self._separator, self._files)
         self._tokens = range(self._files.tokens)
         # These are found only if they are needed. `_chosen` numbers the documents that make up `_tokens`.
@@ -162,7 +162,7 @@ def _is_share(share: Any) -> bool:
     return isinstance(share, Real) and not isinstance(share, bool) and 0 <= float(share) < math.inf
 
 
-def _parse_dtype(dtype: Any) -> np.dtype[Any] | None:
+def parse_dtype(dtype: Any) -> np.dtype[Any] | None:
     if dtype is None:
         return None
     if (
@@ -172,7 +172,7 @@ def _parse_dtype(dtype: Any) -> np.dtype[Any] | None:
     return parsed
 
 
-def _parse_separator(eos: int | None, bos: int | None) -> Separator | None:
+def parse_separator(eos: int | None, bos: int | None) -> Separator | None:
     if eos is not None and bos is not None:
         raise ConfigError(f"eos={eos} and bos={bos} both say where documents begin; pass one.")
     name, token = ("eos", eos) if bos is None else ("bos", bos)
@@ -194,7 +194,7 @@ class TokenReader(Reader):
 
     def __init__(self, dataset: Tokens) -> None:
         super().__init__(dataset)
-        self.files = dataset._files
+        self.files, self.separator = dataset._files, dataset._separator
 
     def name(self, index: int) -> str:
         return f"sample {index} ({self.files.describe(self.dataset._span(index)[0])})"
@@ -248,7 +248,7 @@ class DocumentReader(TokenReader):
 
     def cache_key(self) -> str:
         """Unlike the fingerprint, this changes whenever a file is written again or moved."""
-        return digest(self.files.cache_key(), f"{self.dataset._separator} {self.dataset._chosen}")
+        return digest(self.files.cache_key(), f"{self.separator} {self.dataset._chosen}")
 
     def explain(self) -> list[str]:
         return [*super().explain(), "Not native: documents differ in length; feedline.Packed puts them into rows."]

@@ -102,23 +102,23 @@ def find_token_files(
     storage: Storage, pattern: Any, dtype: np.dtype[Any] | None
 ) -> tuple[list[StoredObject], Callable[[StoredObject], TokenFile]]:
     """Return the token files that a pattern names, and a function that opens any of them."""
-    listed = _expand(storage, pattern)
+    listed = list_files(storage, pattern)
     beside = partial(_beside, storage, {each.url: each for each in listed})
     found = _token_files_among(listed, beside)
     return found, lambda stored: open_token_file(storage, stored, partial(beside, stored), dtype)
 
 
-def _expand(storage: Storage, pattern: Any) -> list[StoredObject]:
+def list_files(storage: Storage, pattern: Any, inside: str = _IN_FOLDER) -> list[StoredObject]:
     """Expand a pattern in which any name may be a prefix without its `.bin`, as Megatron takes them."""
     names = list(pattern) if isinstance(pattern, Iterator) else pattern
     try:
-        return storage.expand(names, _IN_FOLDER)
+        return storage.expand(names, inside)
     except ConfigError:
         if isinstance(names, str | os.PathLike):
             with contextlib.suppress(ConfigError):
-                return storage.expand(f"{os.fspath(names)}.bin", _IN_FOLDER)
+                return storage.expand(f"{os.fspath(names)}.bin", inside)
         elif isinstance(names, list | tuple) and names and all(isinstance(each, str | os.PathLike) for each in names):
-            found = in_order(partial(_expand, storage), names, PARALLEL_REQUESTS, "feedline-find")
+            found = in_order(partial(list_files, storage, inside=inside), names, PARALLEL_REQUESTS, "feedline-find")
             return list(itertools.chain.from_iterable(found))
         raise
 

@@ -168,8 +168,8 @@ def _bare(stored: StoredObject, head: bytes, beside: Beside, dtype: np.dtype[Any
     if dtype is None:
         index = f" If it had an index, such as {os.path.splitext(stored.url)[0]}.idx, put that beside it."
         raise DtypeError(
-            f"{stored.url} has no header or index that gives the width of a token; pass the dtype= that it was "
-            f"written with, such as 'uint16' or 'uint32'.{index if stored.url.endswith('.bin') else ''}"
+            f"{stored.url} has no header or index that gives the width of a token; pass dtype='uint16', 'uint32' "
+            f"or whichever it was written with.{index if stored.url.endswith('.bin') else ''}"
         )
     if stored.size % dtype.itemsize:
         raise ConfigError(
