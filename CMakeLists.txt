@@ -62,11 +62,17 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/python/edits.cpp
   native/python/module.cpp
   native/python/recipe.cpp
+  native/python/storage.cpp
   native/seek/catalogue.cpp
   native/seek/hash.cpp
   native/seek/indexer.cpp
+  native/seek/merger.cpp
+  native/seek/pack.cpp
+  native/storage/read_pool.cpp
   native/workspace.cpp)
 target_include_directories(_native PRIVATE native)
+find_package(Threads REQUIRED)
+target_link_libraries(_native PRIVATE Threads::Threads)
 # A fused multiply-add rounds differently from Python and Pillow, and would move crops and change pixels.
 target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off -fno-fast-math)
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -11,6 +12,12 @@
 #include <string>
 
 namespace feedline {
+
+// Packs and reads that are under way may each take this many descriptors, which leaves half to the rest of the program.
+inline size_t spare_descriptors() {
+    rlimit limit;
+    return ::getrlimit(RLIMIT_NOFILE, &limit) == 0 ? limit.rlim_cur / 4 : 0;
+}
 
 class File {
 public:
@@ -30,6 +37,18 @@ public:
     bool is_regular() const { return is_regular_; }
     // Returns zero for anything but a readable, regular file.
     size_t size() const { return size_; }
+
+    // Tells whether the file has this size and this time of its last change, in nanoseconds, right now.
+    bool is_version(size_t size, int64_t changed) const {
+        struct stat status;
+        if (::fstat(descriptor_, &status) != 0) return false;
+#ifdef __APPLE__
+        const timespec time = status.st_mtimespec;
+#else
+        const timespec time = status.st_mtim;
+#endif
+        return size_t(status.st_size) == size && __int128(time.tv_sec) * 1000000000 + time.tv_nsec == changed;
+    }
 
     // Returns false unless all `count` bytes arrive.
     bool read(size_t offset, size_t count, void* target) const {

@@ -13,6 +13,7 @@
 #include "python/edits.h"
 #include "python/gil.h"
 #include "python/recipe.h"
+#include "python/storage.h"
 #include "workspace.h"
 
 namespace nb = nanobind;
@@ -285,15 +286,22 @@ bool warp_into(const Input<uint8_t, 3>& array, std::array<double, 6> matrix, boo
 
 void bind_catalogue(nb::module_& module) {
     using seek::Catalogue;
-    nb::enum_<Catalogue::PackState>(module, "PackState")
-        .value("LOADED", Catalogue::PackState::kLoaded)
-        .value("UNREADABLE", Catalogue::PackState::kUnreadable)
-        .value("DAMAGED", Catalogue::PackState::kDamaged);
+    nb::enum_<seek::PackState>(module, "PackState")
+        .value("LOADED", seek::PackState::kLoaded)
+        .value("UNREADABLE", seek::PackState::kUnreadable)
+        .value("DAMAGED", seek::PackState::kDamaged);
     nb::class_<Catalogue>(module, "Catalogue")
         .def(nb::init<>())
         .def("add_pack",
              [](Catalogue& self, const nb::bytes& name) {
                  return without_gil([&self, path = to_string(name)] { return self.add_pack(path); });
+             })
+        .def("remove_pack",
+             [](Catalogue& self, const nb::bytes& name) {
+                 without_gil([&self, path = to_string(name)] {
+                     self.packs->remove(path);
+                     return true;
+                 });
              })
         .def("pack_pending",
              [](Catalogue& self, size_t largest) {
@@ -307,7 +315,7 @@ void bind_catalogue(nb::module_& module) {
                      without_gil([&] { return Workspace::of_this_thread().seek_entry(file.bytes(), self); });
                  return nb::bytes(reinterpret_cast<const char*>(entry.data), entry.size);
              })
-        .def_prop_ro("published_count", &Catalogue::published_count)
+        .def_prop_ro("published_count", [](const Catalogue& self) { return self.packs->count(); })
         .def_prop_ro("pending_count", &Catalogue::pending_count)
         .def_prop_ro("pending_bytes", &Catalogue::pending_bytes)
         .def_prop_ro("hits", [](const Catalogue& self) { return self.hits.load(); })
@@ -336,6 +344,7 @@ NB_MODULE(_native, module) {
     module.def("warp", &warp_into, "image"_a, "matrix"_a, "bicubic"_a, "fill"_a, "out"_a.noconvert());
     bind_colour(module);
     bind_edits(module);
+    bind_storage(module);
     module.def("take_costs", [] {
         const Costs costs = Workspace::of_this_thread().take_costs();
         return nb::make_tuple(costs.read_seconds, costs.decode_seconds, costs.index_hits, costs.index_misses);

@@ -8,8 +8,6 @@ namespace {
 constexpr size_t kChecksumBytes = 8, kPointBytes = 10;
 static_assert(offsetof(jpeg::SeekPoint, dc) + sizeof(jpeg::SeekPoint::dc) == kPointBytes);
 
-// Walking a shorter scan takes about as long as fetching its entry.
-constexpr size_t kShortestIndexedScan = 6 << 10;
 // This keeps an entry under 3.6% of its file's size.
 constexpr size_t kScanBytesPerPoint = 280;
 // In a wide image, more points in a row save next to nothing.
@@ -34,11 +32,14 @@ bool Indexer::find(Bytes file, jpeg::Decoder& decoder, Catalogue* catalogue, Byt
     const Digest name = digest(file);
     // The checksum is seeded with the other half of the digest, so that another file's entry fails it too.
     const auto checksum = [&] { return digest({packed, count * kPointBytes}, name.check).key; };
-    const auto is_sound = [&] { return load<uint64_t>(entry) == checksum(); };
+    const auto adopt = [&](Bytes candidate) {
+        if (candidate.size != size) return false;
+        std::memcpy(entry, candidate.data, size);
+        return load<uint64_t>(entry) == checksum();
+    };
     found_ = {entry, size};
 
-    if (offered.size == size) std::memcpy(entry, offered.data, size);
-    had_entry_ = (offered.size == size && is_sound()) || (catalogue->fetch(name.key, size, entry) && is_sound());
+    had_entry_ = adopt(offered) || catalogue->find(name.key, std::cref(adopt));
     if (had_entry_) {
         jpeg::SeekPoint* const points = points_.reserve(count);
         for (size_t point = 0; point < count; ++point)

@@ -17,7 +17,10 @@ class Catalogue:
     """Where each seek-index entry is: in a pack, or pending in memory."""
 
     def add_pack(self, path: bytes, /) -> PackState:
-        """The pack's entries replace those known so far, pending ones included."""
+        """Pending entries that a newly written pack has too are dropped."""
+
+    def remove_pack(self, path: bytes, /) -> None:
+        """Close a pack that was added."""
 
     def pack_pending(self, largest: int, /) -> bytes:
         """As many pending entries as fit a pack of `largest` bytes; empty if none does."""
@@ -35,6 +38,38 @@ class Catalogue:
     def hits(self) -> int: ...
     @property
     def misses(self) -> int: ...
+
+class Merger:
+    """Writes the entries of some packs to an empty file. Of two with one key, the later pack's is kept."""
+
+    def __init__(self, paths: list[str], descriptor: int, /) -> None: ...
+    @property
+    def states(self) -> list[PackState]:
+        """Only the loaded packs are in the result."""
+
+    def advance(self) -> bool:
+        """Write a few megabytes, and return False once the result is complete. It may raise `OSError`."""
+
+class ReadPool:
+    """I/O threads that hold about `budget` bytes ready for so many consuming threads."""
+
+    def __init__(self, consumers: int, budget: int, /) -> None: ...
+    def close(self) -> None: ...
+    @property
+    def is_slow(self) -> bool:
+        """Whether reading ahead pays. It is true until a read has been timed."""
+
+    @property
+    def concurrency(self) -> int: ...
+    @property
+    def latency(self) -> float: ...
+
+class Reads:
+    """Queues some `LocalRead`s. Those that have not been taken are discarded along with this object."""
+
+    def __init__(self, pool: ReadPool, requests: list[Any], /) -> None: ...
+    def take(self, number: int, seconds: float, /) -> NDArray[np.uint8] | bool | None:
+        """The bytes, once. None tells the caller to read them itself, and False that they are still on their way."""
 
 class Pipeline:
     """Declines a sample that it cannot render exactly, without saying why: the reference path finds that out."""

@@ -27,6 +27,7 @@ from feedline.errors import SampleError
 from feedline.image import seek_cache
 from feedline.image.rendering import Renderer
 from feedline.image.seek_cache import SeekStore
+from feedline.image.seek_packs import FEW_PACKS, PackFolder
 from feedline.util.cache import cache_directory
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -103,9 +104,10 @@ def test_entries_serve_before_they_are_published(cache, paths):
 
 def test_enough_pending_entries_are_published_unasked(cache, paths, monkeypatch):
     monkeypatch.setattr(seek_cache, "_PUBLISH_AT_BYTES", 1000)
-    renderer = Renderer(CROP, store=new_run())
+    store = new_run()
     for path in paths:
-        renderer.file(path, 0)
+        Renderer(CROP, store=store).file(path, 0)
+        store._background.publishing.wait(None)
     assert 1 < len(packs(cache)) < COUNT
 
 
@@ -329,7 +331,7 @@ def test_a_pack_is_discarded_if_another_process_took_its_room(cache, paths, monk
     epoch(new_run("first"), paths)
     published, store = packs(cache), new_run("second")
     monkeypatch.setenv("FEEDLINE_CACHE_BYTES", str(total_size(published)))
-    monkeypatch.setattr(seek_cache._PackFolder, "_make_room", lambda self, wanted, limit: wanted)
+    monkeypatch.setattr(PackFolder, "_make_room", lambda self, wanted, limit: wanted)
     os.mkdir(store._folder.path)
     epoch(store, paths)
     assert [path for path in cache.rglob("*") if path.is_file()] == published
@@ -355,16 +357,6 @@ def test_another_ranks_packs_are_picked_up_after_misses(paths, monkeypatch):
         Renderer(CROP, store=store).file(paths[0], 0)
     Renderer(CROP, store=store).file(paths[1], 0)
     assert store.misses == 1
-
-
-def test_many_packs_need_no_descriptors(cache, tmp_path):
-    data, writer = encoded(picture(160, 120), quality=95), new_run()
-    paths = [saved(tmp_path / f"{number}.jpg", data + bytes(number)) for number in range(70)]
-    for path in paths:
-        epoch(writer, [path])
-    descriptors, reader = len(os.listdir("/dev/fd")), new_run()
-    assert (len(packs(cache)), epoch(reader, paths)) == (70, 0)
-    assert len(os.listdir("/dev/fd")) <= descriptors
 
 
 def test_two_processes_record_at_once_and_publish_as_they_exit(paths):
@@ -413,3 +405,19 @@ def test_nothing_is_evicted_when_that_cannot_make_room(cache, paths, monkeypatch
         monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=2**40, free=0))
     epoch(new_run("second"), paths)
     assert packs(cache) == before
+
+
+def test_packs_are_merged_and_then_read_without_opening_any(cache, tmp_path):
+    data, writer = encoded(picture(160, 120), quality=95), new_run()
+    paths = [saved(tmp_path / f"{number}.jpg", data + bytes(number)) for number in range(70)]
+    for path in paths:
+        epoch(writer, [path])
+    writer.finish()
+    assert len(list(cache.glob("seek-v1/*/*"))) <= FEW_PACKS
+    descriptors, reader = len(os.listdir("/dev/fd")), new_run()
+    assert reader.describe().startswith("70 entries")
+    assert len(os.listdir("/dev/fd")) <= descriptors + FEW_PACKS
+    shutil.rmtree(cache)
+    for path in paths:
+        Renderer(CROP, store=reader).file(path, 0)
+    assert (reader.hits, reader.misses) == (70, 0)

@@ -181,5 +181,5 @@ class _SeekPointRecorder:
         """Write out the store, and return what went wrong."""
         if self._store is None or not self.count:
             return []
-        self._store.flush()
+        self._store.finish()
         return [f"Not all seek points were kept: {self._store.obstacle}."] if self._store.obstacle else []

@@ -1,5 +1,6 @@
 """Runs torch's fetcher, which reads and collates one batch, with lazy images and with memory that is used again."""
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable
@@ -8,9 +9,11 @@ from typing import Any, NamedTuple
 from torch.utils.data import default_collate
 
 from feedline.dropin.counts import record
+from feedline.dropin.folders import file_finder
 from feedline.image.lazy import LazyImages
 from feedline.runtime.buffers import Buffers, SampleBuffers
 from feedline.runtime.collation import pooled_collate
+from feedline.runtime.local_read_ahead import LocalReadAhead
 from feedline.runtime.own_collate import PooledCollateFn
 from feedline.runtime.parcels import BatchPacker
 from feedline.runtime.shared_buffers import SharedBuffers
@@ -33,6 +36,7 @@ class FetchContext:
         self.in_worker = os.getpid() != settings.home_process
         self._settings, self._has_images = settings, settings.has_images
         self._images = LazyImages(dataset, SampleBuffers().empty)
+        self._read_ahead = LocalReadAhead.if_possible(file_finder(dataset, self._images.catalogue))
         self._packer = BatchPacker(settings.shared) if self.in_worker and settings.shared else None
         self._pooled_collate_fn = _pooled(settings.collate_fn, self._packer)
 
@@ -42,7 +46,7 @@ class FetchContext:
 
     def fetch(self, fetcher: Any, indices: Any) -> Any:
         try:
-            with self._images.reading():
+            with self._reading_ahead(indices), self._images.reading():
                 batch = fetcher.fetch(indices)
         except StopIteration:  # An iterable dataset has no sampler to say that the epoch is over.
             self.end_epoch()
@@ -58,6 +62,12 @@ class FetchContext:
 
     def end_epoch(self) -> None:
         self._images.end_epoch()
+
+    def _reading_ahead(self, indices: Any) -> contextlib.AbstractContextManager[None]:
+        """A batch sampler may give an iterator, which looking at would use up."""
+        if self._read_ahead is None or type(indices) is not list:
+            return contextlib.nullcontext()
+        return self._read_ahead.reading(indices)
 
 
 def _pooled(collate_fn: Callable[[Any], Any], packer: BatchPacker | None) -> Callable[[Any], Any]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from feedline.runtime.processes.pool import Processes
 from feedline.runtime.read_ahead import ReadAhead
-from feedline.runtime.threads import Inline, Threads
+from feedline.runtime.threads import Inline, InProcess, Threads
 from feedline.runtime.work import BatchFuture, BatchResult, Engine, Work
 from feedline.sampling.plan import Plan, Step
 from feedline.sources.protocol import RangeFinder
@@ -68,6 +68,8 @@ class BatchQueue:
             if reads_across_epochs:
                 later = (step for each in itertools.count(epoch + 1) for step in plan.steps(each, 0))
                 self._steps = itertools.chain(self._steps, later)
+            if isinstance(engine, InProcess):
+                self._steps = engine.look_ahead(self._steps)
         if find_ranges is not None:
             self._fetch_from(find_ranges, plan, epoch, position)
         for step in itertools.islice(self._steps, engine.depth + 1 - len(self._under_way)):

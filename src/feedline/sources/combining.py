@@ -5,19 +5,23 @@ from typing import Any
 
 import numpy as np
 
+from feedline.image.seek_cache import ending_epoch
 from feedline.sampling.order import Indices
 from feedline.sources.protocol import (
     BulkReader,
     Filler,
+    LocalFinder,
     RangeFinder,
     Reader,
     Run,
     bulk_reader_of,
     digest,
     filler_of,
+    local_finder_of,
     range_finder_of,
 )
 from feedline.storage import ByteRanges
+from feedline.storage.local_prefetch import LocalRead
 
 # A route holds a part's number, which of the given indices fall to that part, and their indices within it.
 _Route = tuple[int, Indices | slice, Indices]
@@ -62,8 +66,9 @@ class _CombinedReader(Reader):
             part.begin_epoch(epoch)
 
     def end_epoch(self) -> None:
-        for part in self.parts:
-            part.end_epoch()
+        with ending_epoch():
+            for part in self.parts:
+                part.end_epoch()
 
     def filler(self) -> Filler | None:
         fillers = [filler for filler in map(filler_of, self.parts) if filler]
@@ -99,6 +104,15 @@ class _CombinedReader(Reader):
                 if finder := finders[number]:
                     found += [each._replace(rows=rows[its][each.rows]) for each in finder(inner)]
             return found
+
+        return find if any(finders) else None
+
+    def local_finder(self) -> LocalFinder | None:
+        finders = [local_finder_of(part) for part in self.parts]
+
+        def find(indices: Indices) -> list[LocalRead]:
+            routes = ((finders[number], inner) for number, _, inner in self.routes(indices))
+            return [read for finder, inner in routes if finder for read in finder(inner)]
 
         return find if any(finders) else None
 

@@ -214,10 +214,10 @@ class EncodedImageReader(ImageReader):
 
     def begin_epoch(self, epoch: int) -> None:
         super().begin_epoch(epoch)
-        self.store.refresh()
+        self.store.begin_epoch()
 
     def end_epoch(self) -> None:
-        self.store.flush()
+        self.store.end_epoch()
 
     def _image(self, index: int, key: int, file: File) -> Any:
         """Return the image as it is after the known transforms."""
@@ -235,12 +235,20 @@ class EncodedImageReader(ImageReader):
         """Render a run's images. `find(indices)` returns some files, and each sample's number among them."""
         if self._cached:
             run = self._fill_from_cache(self._cached, run)
+        self._render_images(run, find)
+
+    def _render_images(self, run: Run, find: Callable[[Indices], tuple[Files, Indices]]) -> None:
         indices, done = run.indices, np.zeros(len(run.rows), np.uint8)
         if len(indices):
             files, numbers = find(indices)
             # This must not refer to `run`, because that cycle would keep the batch's memory from being used again.
             run.current.name = lambda: self.name(int(indices[done.argmin()]))
             self._batch_renderer.files(files, numbers, run.keys, as_bits(run.columns[0]), run.rows, done)
+
+    def _uncached(self, indices: Indices) -> list[int]:
+        """Return the samples whose files must be read."""
+        cached = self._cached
+        return [each for each in indices.tolist() if not cached or cached.cache.get(cached.first_slot + each) is None]
 
     def _fixed_geometry(self) -> Geometry:
         """Return the steps before the first random one. Only a random step has a `stream` of draws."""

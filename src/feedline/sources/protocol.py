@@ -1,4 +1,4 @@
-"""What the loader needs of a dataset: a `Reader` of samples, which may also follow three optional protocols."""
+"""What the loader needs of a dataset: a `Reader` of samples, which may also follow some optional protocols."""
 
 import hashlib
 import math
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from feedline.sampling.keys import Keys
 from feedline.sampling.order import Indices
 from feedline.storage import ByteRanges
+from feedline.storage.local_prefetch import LocalRead
 from feedline.util.timing import DATASET
 
 
@@ -124,6 +125,7 @@ class Filler:
 
 
 RangeFinder = Callable[[Indices], list[ByteRanges]]
+LocalFinder = Callable[[Indices], list[LocalRead]]
 BulkReader = Callable[[list[int]], Any]
 
 
@@ -142,6 +144,12 @@ class HasRemoteRanges(Protocol):
 
 
 @runtime_checkable
+class HasLocalFiles(Protocol):
+    def local_finder(self) -> LocalFinder | None:
+        """Return a function that lists the local reads that samples will make, so that slow ones can be made ahead."""
+
+
+@runtime_checkable
 class ReadsInBulk(Protocol):
     def bulk_reader(self) -> BulkReader | None:
         """Return a function that reads several samples in one call, as a dataset's `__getitems__` does."""
@@ -155,8 +163,20 @@ def range_finder_of(reader: Reader) -> RangeFinder | None:
     return reader.range_finder() if isinstance(reader, HasRemoteRanges) else None
 
 
+def local_finder_of(reader: Reader) -> LocalFinder | None:
+    return reader.local_finder() if isinstance(reader, HasLocalFiles) else None
+
+
 def bulk_reader_of(reader: Reader) -> BulkReader | None:
     return reader.bulk_reader() if isinstance(reader, ReadsInBulk) else None
+
+
+def reads_as(dataset: Any, maker: type) -> bool:
+    """Tell whether `dataset` is a `maker` whose class has not overridden how samples are read."""
+    return isinstance(dataset, maker) and all(
+        getattr(type(dataset), method, None) is getattr(maker, method, None)
+        for method in ("__getitem__", "__getitems__", "__len__")
+    )
 
 
 def stored_sample_bytes(dataset: Any) -> int | None:

@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from feedline.storage.local_prefetch import is_reading_ahead, part_of, take_local
 from feedline.storage.objects import StorageError, StoredObject, changed_error, is_glob
 from feedline.util.files import atomic_write
 
@@ -28,7 +29,9 @@ def find_files(pattern: str, inside: str) -> list[StoredObject]:
     return objects
 
 
-def read_range(file: StoredObject, start: int, stop: int) -> bytes:
+def read_range(file: StoredObject, start: int, stop: int) -> bytes | memoryview:
+    if is_reading_ahead() and (ahead := take_local(file.url, part_of(file, start, stop))) is not None:
+        return ahead
     with _reported("read", file.url):
         descriptor = os.open(file.url, os.O_RDONLY)
         try:

@@ -38,8 +38,16 @@ class CacheFolder:
         return re.fullmatch(f"{draft_pattern(self.files)}|{self.older_drafts}", name) is not None
 
 
-_PACK = rf"{_SHORT_KEY}-{_SHORT_KEY}\.pack"
-SEEK_CACHE = CacheFolder("seek-v1", "where decoding can begin in each JPEG", _PACK, rf"{_PACK}\.tmp", _KEY)
+_PACK = rf"{_SHORT_KEY}-{_SHORT_KEY}"
+SEEK_MERGE_LOCK = "merge.lock"
+SEEK_USAGE_FILE = "ledger"  # This file in SEEK_CACHE estimates the bytes that the packs take, once they are many.
+SEEK_CACHE = CacheFolder(
+    "seek-v1",
+    "where decoding can begin in each JPEG",
+    rf"{_PACK}\.(?:pack|merged)|{re.escape(SEEK_MERGE_LOCK)}",
+    rf"{_PACK}\.pack\.tmp",
+    _KEY,
+)
 LISTING_CACHE = CacheFolder(
     "listings-v1", "the files of image folders", rf"{_KEY}\.(listing|lock)", rf"{_KEY}\.{_SHORT_KEY}\.tmp"
 )

@@ -101,6 +101,13 @@ def building(lock_path: str) -> Iterator[None]:
         yield
 
 
+def is_being_built(lock_path: str) -> bool:
+    """Tell whether a builder has lately given a sign of life, for a caller that would rather not wait for it."""
+    with contextlib.suppress(OSError):
+        return abs(time.time() - os.stat(lock_path).st_mtime) < _SILENCE_SECONDS
+    return False
+
+
 def _silence_of(descriptor: int) -> Callable[[], bool]:
     """Return a function that tells whether the file's builder has stopped touching it."""
     beat, heard_at = 0, time.monotonic()

@@ -49,7 +49,7 @@ class LazyImages:
         if _why_unavailable() is None:
             from feedline.image.lazy import scopes
 
-            self._scopes = scopes.Scopes(allocate, self._count, self._catalogue, self._sync)
+            self._scopes = scopes.Scopes(allocate, self._count, self.catalogue, self._sync)
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
         """Surround the reading and collating of one batch on this thread. No lazy image outlives the block."""
@@ -58,7 +58,7 @@ class LazyImages:
     def end_epoch(self) -> None:
         """Publish the seek points that were recorded, and pick up those of other workers at the next JPEG."""
         if self._store is not None:
-            self._store.flush()
+            self._store.end_epoch()
         self._is_new_epoch = True
 
     def take_counts(self) -> Counter[str]:
@@ -71,7 +71,10 @@ class LazyImages:
         with self._lock:
             self._counts[reason or FAST] += 1
 
-    def _catalogue(self) -> "Catalogue | None":
+    def catalogue(self) -> "Catalogue | None":
+        """Return the seek index that the lazy images use, or None if they are off."""
+        if self._scopes is None:
+            return None
         if self._store is None:
             self._store, self._is_new_epoch = SeekStore.of(seek_namespace(self._dataset)), True
         if self._is_new_epoch:

@@ -18,7 +18,7 @@ from feedline.image.seek_cache import SeekStore
 from feedline.image.translate.recognize import Transform, check_callable
 from feedline.sampling.permutation import Indices
 from feedline.sources.images import EncodedImageReader
-from feedline.sources.protocol import Field, Layout, RangeFinder, Reader, Run, Source
+from feedline.sources.protocol import Field, Layout, LocalFinder, RangeFinder, Reader, Run, Source
 from feedline.sources.tars.default_fields import default_fields
 from feedline.sources.tars.fields import Choice, Decoder, Fields
 from feedline.sources.tars.format import NO_VALUE, PAGE_SAMPLES, kind_of, values_in
@@ -27,6 +27,7 @@ from feedline.sources.tars.masks import warn_if_left_behind, with_masks
 from feedline.sources.tars.published import PublishedIndex
 from feedline.sources.tars.samples import Samples, Span
 from feedline.storage import ByteRanges, Storage, StoredObject
+from feedline.storage.local_prefetch import LocalRead, part_of
 from feedline.util.threads import cached_property
 from feedline.util.timing import TRANSFORM, spent_on
 
@@ -178,6 +179,23 @@ class TarReader(Reader):
                         found.append((row, numbers.setdefault(source, len(numbers)), start, stop))
         return [ByteRanges(samples.index.storage, list(numbers), *np.array(found, np.int64).reshape(-1, 4).T)]
 
+    def local_finder(self) -> LocalFinder | None:
+        return None if all(shard.is_remote for shard in self._samples.shards) else self._local_reads
+
+    def _local_reads(self, indices: Indices) -> list[LocalRead]:
+        samples, reads = self._samples, []
+        samples.load_pages(indices.tolist())
+        for index in indices.tolist():
+            with contextlib.suppress(SampleError):  # The error is raised again when the sample is read.
+                span = samples.span(index, self._fields.choices)
+                if not samples.shards[span.shard].is_remote:
+                    reads += self._reads_of(span)
+        return reads
+
+    def _reads_of(self, span: Span) -> list[LocalRead]:
+        shard = self._samples.shards[span.shard]
+        return [LocalRead(shard.url, part_of(shard, start, stop)) for start, stop in span.ranges]
+
     def name(self, index: int) -> str:
         return f"sample {index} ({self._samples.describe(index)})"
 
@@ -250,6 +268,21 @@ class TarImageReader(EncodedImageReader, TarReader):
         elif not self._is_flat:
             lines.append("Not native: collating, since the fields are not a tuple of an image and then whole numbers.")
         return lines
+
+    def _local_reads(self, indices: Indices) -> list[LocalRead]:
+        return super()._local_reads(np.array(self._uncached(indices), np.int64) if self.layout else indices)
+
+    def _reads_of(self, span: Span) -> list[LocalRead]:
+        """Add the image's seek points, from a published index or else from the cache."""
+        reads, member = super()._reads_of(span), span.members[self._image_field]
+        if points := self._samples.points_file(span.shard, member):
+            stop = member.value + member.point_bytes
+            return reads if points.is_remote else [*reads, LocalRead(points.url, part_of(points, member.value, stop))]
+        for number, (start, stop) in enumerate(span.ranges):
+            if start <= member.start < stop:
+                jpeg = member.start + member.header_bytes - start, member.size
+                reads[number] = reads[number]._replace(catalogue=self.store.catalogue(), jpeg=jpeg)
+        return reads
 
     def _image_at(self, span: Span) -> InMemory:
         return self._samples.with_points(span, self._image_field, self._samples.read(span)[self._image_field])

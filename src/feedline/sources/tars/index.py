@@ -6,6 +6,7 @@ import functools
 import os
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ from feedline.util.threads import as_finished
 Page = tuple[int, int]  # A page is known by its shard and its number within that shard.
 
 _KEPT_BYTES = 32 << 20
+_SLOW_PAGE_SECONDS, _PAGE_THREADS = 0.001, 32
 
 Finished = Iterator[tuple[int, Summary]]
 Track = Callable[[Finished], Finished]  # It passes the shards on as they are finished, and may show progress.
@@ -57,6 +59,15 @@ class Index:
             self._pages[shard, number] = page
             self._kept_bytes += len(page)
         return page
+
+    def load(self, pages: Iterable[Page]) -> None:
+        """Bring pages into memory. They are read side by side once their storage has proved slow."""
+        missing, began = [page for page in set(pages) if page not in self._pages], time.monotonic()
+        for count, page in enumerate(missing):
+            if count > 1 and time.monotonic() - began > count * _SLOW_PAGE_SECONDS:
+                list(as_finished(lambda each, _: self.page(*each), missing[count:], _PAGE_THREADS))
+                return
+            self.page(*page)
 
     def all_pages(self) -> Iterator[Page]:
         for shard, summary in enumerate(self.summaries):

@@ -83,6 +83,9 @@ class Samples:
     def prepare(self, samples: Iterable[int]) -> None:
         self.index.prepare((shard, number // PAGE_SAMPLES) for shard, number in map(self.locate, samples))
 
+    def load_pages(self, samples: Iterable[int]) -> None:
+        self.index.load((shard, number // PAGE_SAMPLES) for shard, number in map(self.locate, samples))
+
     def describe(self, sample: int) -> str:
         """Say where a sample is without reading anything, since the storage may be what has stalled."""
         shard, number = self.locate(sample)
