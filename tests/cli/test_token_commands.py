@@ -85,6 +85,17 @@ def test_packed_rows_are_previewed_and_checked(run, tmp_path):
     assert (report["ok"], report["samples"], report["tokens"]["documents"]["count"]) == (True, 1, 2)
 
 
+def test_check_says_how_full_the_rows_are_and_names_a_document_that_cannot_be_packed(run, tmp_path):
+    samples = [[1] * 7, {"input_ids": [2, 3], "labels": [2]}, [4]]
+    packed = config(tmp_path / "c.json", target("feedline.Packed", source=samples, length=5, overlong="truncate"))
+    status, out, _ = run("check", packed)
+    assert status == 1
+    assert "8 tokens of 3 documents in 2 rows of 5, 80.00% full" in out
+    assert "1 document(s) truncated, which cut 2 tokens" in out
+    assert "Cannot pack sample 1: The sample has 2 input_ids and 1 labels" in out
+    assert [each["fill"] for each in run("check", packed, "--json").json["packing"]] == [0.8]
+
+
 @pytest.mark.slow
 def test_bench_times_windows(run, tmp_path):
     report = run(

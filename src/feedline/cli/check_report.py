@@ -9,10 +9,11 @@ from typing import Any
 from rich.filesize import decimal
 
 from feedline.cli.check_findings import Findings
-from feedline.cli.datasets import class_names, class_title, innermost_of
+from feedline.cli.datasets import class_names, class_title, innermost_of, layers_of
 from feedline.cli.output import counted, say, titled
 from feedline.image.extension import native_missing
 from feedline.sources.folder.dataset import ImageFolder, skipped_of
+from feedline.sources.text.packed import Packed, describe_packing
 from feedline.storage.objects import shown
 
 _MOST_CLASSES_LISTED = 20
@@ -38,6 +39,7 @@ def summarise_check(
         "classes": _summarise_classes(findings, datasets),
         "images": _summarise_images(findings) if findings.formats else None,
         "tokens": tokens,
+        "packing": [layer.stats() for each in sources for layer in layers_of(each) if isinstance(layer, Packed)],
         "shapes": dict(findings.shapes.most_common()) if is_configured or not findings.formats else None,
         "odd": [
             {"reason": reason, "count": count, "examples": findings.examples[reason]}
@@ -100,6 +102,7 @@ def show_check(report: dict[str, Any]) -> None:
         ("Classes", _classes(report["classes"])),
         *(_images(report["images"]) if report["images"] else ()),
         *(_tokens(report["tokens"]) if report["tokens"] else ()),
+        ("Packing", [line for stats in report["packing"] for line in describe_packing(stats)]),
         ("Shapes", [_tally(report["shapes"], "; ")] if report["shapes"] else []),
         ("Odd", map(_reason, report["odd"])),
         ("Skipped", map(_reason, report["skipped"])),

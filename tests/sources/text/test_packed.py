@@ -55,7 +55,7 @@ def test_an_overlong_document_is_an_error_unless_it_may_be_cut():
     split, truncated = (Packed(DOCUMENTS, 7, overlong=choice) for choice in ("split", "truncate"))
     assert sequences_in(split) == [each[start : start + 7] for each in WHOLE for start in range(0, len(each), 7)]
     assert sequences_in(truncated) == [each[:7] for each in WHOLE]
-    common = {"documents": 9, "empty_documents": 1, "split_documents": 0, "truncated_documents": 0}
+    common = {"length": 7, "documents": 9, "empty_documents": 1, "split_documents": 0, "truncated_documents": 0}
     assert split.stats() == common | {
         "rows": 6,
         "tokens": 41,

@@ -1,7 +1,7 @@
 """`Packed` puts whole documents into rows of one length. `packing.py` decides which, and this file reads them."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -89,6 +89,7 @@ class Packed(Source):
         tokens = int(self._lengths.sum()) - cut
         return {
             "rows": len(self),
+            "length": self._length,
             "documents": len(self._lengths),
             "tokens": tokens,
             "fill": tokens / (len(self) * self._length),
@@ -100,19 +101,8 @@ class Packed(Source):
 
     def explain(self) -> str:
         """Say how full the rows are, and what was cut."""
-        stats = self.stats()
-        lines = [
-            f"Packed: {stats['tokens']:,} tokens of {stats['documents']:,} documents in {len(self):,} rows of "
-            f"{self._length:,}, {stats['fill']:.2%} full."
-        ]
-        if count := stats["split_documents"]:
-            lines.append(f"Overlong: {count:,} document(s) split over several rows; no token is lost.")
-        if count := stats["truncated_documents"]:
-            lines.append(f"Overlong: {count:,} document(s) truncated, which cut {stats['truncated_tokens']:,} tokens.")
-        if count := stats["empty_documents"]:
-            lines.append(f"Left out: {count:,} empty document(s).")
-        lines.append("Attention: transformers keeps documents apart only with use_cache=False and no attention_mask.")
-        return "\n".join(lines)
+        advice = "Attention: transformers keeps documents apart only with use_cache=False and no attention_mask."
+        return "Packed: " + "\n".join([*describe_packing(self.stats()), advice])
 
     @staticmethod
     def flatten(batch: Mapping[str, torch.Tensor]) -> dict[str, Any]:
@@ -139,6 +129,20 @@ class Packed(Source):
 
     def _sample_bytes(self) -> int | None:
         return 4 * self._length
+
+
+def describe_packing(stats: Mapping[str, Any]) -> Iterator[str]:
+    """Put the result of `Packed.stats` into words."""
+    yield (
+        f"{stats['tokens']:,} tokens of {stats['documents']:,} documents in {stats['rows']:,} rows of "
+        f"{stats['length']:,}, {stats['fill']:.2%} full."
+    )
+    if count := stats["split_documents"]:
+        yield f"Overlong: {count:,} document(s) split over several rows; no token is lost."
+    if count := stats["truncated_documents"]:
+        yield f"Overlong: {count:,} document(s) truncated, which cut {stats['truncated_tokens']:,} tokens."
+    if count := stats["empty_documents"]:
+        yield f"Left out: {count:,} empty document(s)."
 
 
 def packed_source(packed: Packed) -> Any:
