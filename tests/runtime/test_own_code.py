@@ -162,6 +162,7 @@ def test_getitems_reads_a_batch_in_one_call():
     assert dataset.calls == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*__getitems__ draws")
 def test_a_random_getitems_is_still_keyed_by_sample():
     runs = [
         global_batches(on_ranks(InBulk(is_random=True), ranks, global_batch_size=6, num_workers=workers))
@@ -206,7 +207,7 @@ def test_a_scaling_style_dataset_works_as_it_is():
     loader = Loader(dataset, 4, True, seed=9)
     batches = [*loader, *loader]
     assert {type(batch) for batch in batches} == {TokenBatch}
-    assert dataset.seeds == [(9, True)]
+    assert dataset.seeds == [(9, True), (10, True)]
     with pytest.raises(feedline.StateError, match="source was 'ident:"):
         Loader(ScalingStyle(name="other"), 4, True, seed=9).load_state_dict(loader.state_dict())
 

@@ -12,6 +12,7 @@ from feedline.errors import ConfigError, whole_number
 from feedline.lightning.base import Base
 from feedline.lightning.resuming import ModuleLoader, ModuleState, Progress, StreamLoader, is_fitting
 from feedline.loading.loader import Loader
+from feedline.loading.torch_samplers import unpack_batch_sampler
 from feedline.ranks.topology import Topology
 from feedline.sources.adapters import check_dataset
 from feedline.sources.growing import GrowingSource
@@ -59,6 +60,15 @@ class DataModule(Base):
     ) -> None:
         super().__init__()
         _check_names(loader_options)
+        if (batches := loader_options.pop("batch_sampler", None)) is not None:
+            loader_options["sampler"], batch_size, drop_last = unpack_batch_sampler(
+                batches,
+                batch_size=batch_size,
+                global_batch_size=global_batch_size,
+                shuffle=shuffle,
+                sampler=loader_options.get("sampler"),
+                drop_last=drop_last,
+            )
         if _is_several(train):
             raise ConfigError("train= holds several datasets; join them with torch.utils.data.ConcatDataset.")
         for split, sources in ("train", train), ("val", val), ("test", test), ("predict", predict):

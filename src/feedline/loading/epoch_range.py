@@ -16,6 +16,7 @@ from feedline.sampling.plan import Plan
 from feedline.sources.adapters import reader_for
 from feedline.sources.growing import EpochRange, GrowingSource, Subscription, identity_of, reads_once, subscribe
 from feedline.sources.mixtures import pool_of
+from feedline.sources.own_datasets import EpochSeeds
 from feedline.sources.protocol import Reader, digest
 
 _RANGES_KEPT = 4
@@ -33,10 +34,15 @@ def epochs_of(dataset: Any, sampling: Sampling, sharding: Sharding) -> "FixedEpo
 class FixedEpochs:
     """Every epoch covers the whole dataset."""
 
+    seeds = EpochSeeds()  # An older pickle does not have its own.
+
     def __init__(self, dataset: Any, sampling: Sampling, sharding: Sharding) -> None:
         self._dataset, self._sampling, self._sharding = dataset, sampling, sharding
         # A state in mid-epoch describes the data as it was when that epoch began.
         self._running: tuple[Order, Reader] | None = None
+        # A Scaling-style dataset may get another length with each seed, so it is seeded before it is looked at.
+        self.seeds = EpochSeeds.of(dataset, sampling.seed, sampling.shuffled)
+        self.seeds.set_epoch(0)
         if sharding.is_settled:
             self.plan(0)
 
@@ -47,6 +53,7 @@ class FixedEpochs:
         return pool_of(self._dataset)
 
     def plan(self, epoch: int) -> Plan:
+        self.seeds.set_epoch(epoch)
         plan = self._sharding.plan(self._sampling.order(self._dataset))
         if plan.tail in ("drop", "even") and plan.count() == 0:
             needed = plan.global_batch_size if plan.tail == "drop" else plan.ranks
@@ -65,15 +72,22 @@ class FixedEpochs:
         if not plan.count():
             return None
         start = plan.order.length if position.is_at_end else position.offset
-        epoch, offset = plan.epoch_and_position_after(position.epoch, start, steps)
+        epoch = position.epoch
+        while self.seeds.datasets and plan.count() and steps > plan.count(start):
+            epoch, start, steps = epoch + 1, 0, steps - plan.count(start)
+            plan = self.plan(epoch)
+        epoch, offset = plan.epoch_and_position_after(epoch, start, steps)
         return Position(epoch, offset, offset == plan.order.length)
 
     def save(self, position: Position) -> dict[str, Any]:
-        is_under_way = position.offset > 0 and not position.is_at_end
+        is_under_way = position.offset > 0 and not position.is_at_end and not self.seeds.datasets
+        self.seeds.set_epoch(position.epoch)
         order, reader = self._running if is_under_way and self._running else self._look()
         return save_state(position, order, reader.fingerprint())
 
     def load(self, state: Any) -> Position:
+        if isinstance(state, Mapping) and type(epoch := state.get("epoch")) is int and epoch >= 0:
+            self.seeds.set_epoch(epoch)
         order, reader = self._look()
         position = read_state(state, order, reader.fingerprint())
         self.begin(order, reader)
@@ -95,6 +109,8 @@ class StreamEpochs:
     A state's `source` ends in the latest range that was begun, as `<origin>:<epoch>:<start>:<stop>:<open or last>`.
     `+<extra>` follows if samples were added to the range on a resume.
     """
+
+    seeds = EpochSeeds()
 
     def __init__(self, stream: GrowingSource, sampling: Sampling, sharding: Sharding) -> None:
         if sampling.has_sampler:

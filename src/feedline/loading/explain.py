@@ -7,10 +7,15 @@ from feedline.image.lazy import FAST, why_off
 from feedline.image.translate.recognize import name_of
 from feedline.loading.iterator import Setup
 from feedline.loading.position import Position
+from feedline.loading.repetition import is_random
 from feedline.runtime.batch_queue import engine_for
+from feedline.runtime.batching import IS_RANDOM
 from feedline.runtime.shared_memory import is_supported
 from feedline.runtime.threads import Inline, Threads
 from feedline.sampling.blocks import Blocks
+from feedline.sampling.weights import Quotas
+from feedline.sources.combining import leaves_of
+from feedline.sources.images import ImageReader
 
 _TAILS = {
     "exact": "every sample once",
@@ -92,9 +97,23 @@ def warnings_for(setup: Setup, start: Position, restarts: int) -> Iterator[tuple
             f"The epoch's last samples are fewer than the {plan.ranks} ranks, so some samples are repeated to give "
             'every rank a batch. To count each exactly once, use pad="mask".',
         )
-    if restarts >= 2 and plan.order.kind != "sequential":
+    if isinstance(plan.order.picker, Quotas) and plan.order.repeats != 1:
+        yield (
+            "repeats",
+            f"With repeats={plan.order.repeats:g}, each epoch of a Mix skips the rest of its draws, so some samples "
+            "come again before others have come at all, and some may never come. Leave repeats out, or join the "
+            "sources with torch.utils.data.ConcatDataset and pass shuffle=True.",
+        )
+    if restarts >= 2 and (is_random(plan.order) or _samples_are_random(setup)):
         yield (
             "restart",
             f"Epoch {start.epoch} was left unfinished and started again {restarts} times, each time with the same "
-            "batches. For a new order, call loader.set_epoch(epoch) before each pass.",
+            "batches. For a new order and new draws, call loader.set_epoch(epoch) before each pass.",
         )
+
+
+def _samples_are_random(setup: Setup) -> bool:
+    known = [leaf.translation for leaf in leaves_of(setup.work.reader) if isinstance(leaf, ImageReader)]
+    steps = [step for each in known for step in (*each.geometry, *each.operations, *each.erasings)]
+    # Only a random step has a stream of draws.
+    return IS_RANDOM in setup.work.facts.topics or any(hasattr(step, "stream") for step in steps)

@@ -17,6 +17,7 @@ from feedline.runtime.batch_queue import BatchQueue
 from feedline.runtime.batching import globals_restored, run_on_batch
 from feedline.runtime.context_parallel import ContextShare
 from feedline.runtime.delivery import Delivery, StagePart, Upload, keep_part
+from feedline.runtime.own_code.generators import OwnGenerators
 from feedline.runtime.shared_buffers import SharedBuffers
 from feedline.runtime.work import BatchResult, Work
 from feedline.sampling.plan import Plan, Step
@@ -42,6 +43,10 @@ class Setup:
         is_done_already = self.work.keyed_transform is not None and self.work.is_native
         return self.work.reads and self.batch_transform is not None and not is_done_already
 
+    @cached_property
+    def _transform_generators(self) -> OwnGenerators:
+        return OwnGenerators(self.batch_transform)
+
     def upload_early(self, queue: BatchQueue) -> Upload | None:
         """Start on the next batch's copy, so that it overlaps the step even in a loop that waits for each one."""
         if (
@@ -55,7 +60,9 @@ class Setup:
         return Upload(result.batch, self.delivery.gpu)
 
     def finish(self, result: BatchResult, step: Step, early: Upload | None) -> Any:
-        batch, replacements, costs, images = result
+        batch, replacements, costs, images, notes = result
+        for topic, warning in notes:
+            self.work.facts.note(topic, warning)
         self.stats.add_costs(costs)
         if images:
             self.stats.add_images(images)
@@ -82,7 +89,7 @@ class Setup:
         assert self.batch_transform is not None
         with globals_restored():
             arguments = batch if isinstance(batch, tuple | list) else [batch]
-            return run_on_batch(step, "batch_transform", self.batch_transform, *arguments)
+            return run_on_batch(step, "batch_transform", self._transform_generators, self.batch_transform, *arguments)
 
 
 class LoaderQueues:
@@ -119,6 +126,7 @@ class LoaderQueues:
 class _IteratedLoader(Protocol):
     def __len__(self) -> int: ...
     def _begin(self, in_for_loop: bool) -> tuple[Setup, Pass]: ...
+    def _before_second_step(self, setup: Setup, this_pass: Pass) -> None: ...
 
 
 class LoaderIterator(Iterator[Any]):
@@ -132,6 +140,7 @@ class LoaderIterator(Iterator[Any]):
         self._begun: tuple[Setup, Pass] | None = None
         self._queue: BatchQueue | None = None
         self._early: Upload | None = None
+        self._calls = 0
         queues.iterators.add(self)
 
     def __len__(self) -> int:
@@ -140,7 +149,10 @@ class LoaderIterator(Iterator[Any]):
     def __next__(self) -> Any:
         asked = time.perf_counter()
         setup, this_pass = self._begun = self._begun or self._loader._begin(is_for_statement(sys._getframe().f_back))
+        self._calls += 1
         try:
+            if self._calls == 2:
+                self._loader._before_second_step(setup, this_pass)
             batch, step = self._take(setup, this_pass)
         except BaseException:
             this_pass.is_open = False

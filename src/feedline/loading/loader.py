@@ -11,8 +11,10 @@ from typing import Any, Generic, Literal, TypeVar, cast
 import torch
 from torch.utils.data import default_collate
 
-from feedline.errors import ConfigError, check_callable, warn, whole_number
+from feedline.errors import ConfigError, check_callable, whole_number
 from feedline.image.lazy import why_off
+from feedline.loading import repetition
+from feedline.loading.callers import iterates_attribute, site_of
 from feedline.loading.check_ranks import check_ranks
 from feedline.loading.epoch_range import epochs_of
 from feedline.loading.explain import describe, warnings_for
@@ -24,14 +26,17 @@ from feedline.loading.position import Cursor, Pass
 from feedline.loading.samplers import BatchSamplerView, SamplerView, Sampling
 from feedline.loading.sharding import Sharding
 from feedline.loading.stats import Stats
+from feedline.loading.torch_samplers import unpack_batch_sampler
 from feedline.loading.transformers_internals import check_evaluation, check_skipping
 from feedline.ranks.resources import fair_share
 from feedline.ranks.topology import Topology
 from feedline.runtime.context_parallel import ContextShare
 from feedline.runtime.delivery import Delivery, parse_device, parse_dtype, part_for
-from feedline.runtime.work import Work, is_keyed
-from feedline.sampling.plan import Plan
+from feedline.runtime.work import LoaderFacts, Work, is_keyed
+from feedline.sampling.plan import Plan, Step
 from feedline.sources.adapters import check_dataset, reader_for, scaling_method
+from feedline.sources.growing import GrowingSource
+from feedline.sources.own_datasets import dataset_with_state
 
 _Sample = TypeVar("_Sample")
 
@@ -59,7 +64,7 @@ class Loader(Generic[_Sample]):
         group_by: Any = None,
         generator: torch.Generator | None = None,
         sampler: Any = None,
-        batch_sampler: None = None,
+        batch_sampler: Any = None,
         drop_last: bool = False,
         pad: Literal["repeat", "mask"] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
@@ -84,15 +89,19 @@ class Loader(Generic[_Sample]):
     ) -> None:
         check_dataset(dataset)
         if batch_sampler is not None:
-            raise ConfigError(
-                f"batch_sampler={type(batch_sampler).__name__} cannot be used: Feedline cuts the batches itself, so "
-                "that they are the same on any number of ranks. Pass batch_size=, shuffle= and drop_last= instead."
+            sampler, batch_size, drop_last = unpack_batch_sampler(
+                batch_sampler,
+                batch_size=batch_size,
+                global_batch_size=global_batch_size,
+                shuffle=shuffle,
+                sampler=sampler,
+                drop_last=drop_last,
             )
         check_callable("collate_fn", collate_fn)
         check_callable("batch_transform", batch_transform)
         check_callable("worker_init_fn", worker_init_fn)
         self._dataset, self._generator = dataset, generator
-        self._sampling = Sampling(shuffle, seed, repeats, lanes, generator, sampler)
+        self._sampling = Sampling(shuffle, seed, repeats, lanes, generator, sampler, batch_sampler)
         self._sharding = Sharding(batch_size, global_batch_size, drop_last, pad, topology, self._sampling.distributed)
         # As on a DataLoader, these may be changed between epochs.
         self.collate_fn = default_collate if collate_fn is None else collate_fn
@@ -110,8 +119,7 @@ class Loader(Generic[_Sample]):
         self._cursor = Cursor(self._sampling.requested_epoch() or 0)
         self._warned: set[str] = set()
         self._queues = LoaderQueues()
-        if set_seed := scaling_method(dataset, "set_seed"):
-            set_seed(self._sampling.seed, self._sampling.shuffled)
+        repetition.note_built(self, site_of(sys._getframe(1)))
         covered = dataset, self._sampling, self._sharding
         self._epochs = epochs_of(*covered) if group_by is None else GroupedEpochs(*covered, group_by)
 
@@ -139,7 +147,16 @@ class Loader(Generic[_Sample]):
     @property
     def sampler(self) -> Any:
         """The `DistributedSampler` that was passed, or an object with `set_epoch`, `len` and this rank's indices."""
-        return SamplerView(self) if self._sampling.distributed is None else self._sampling.distributed
+        if self._sampling.distributed is None:
+            return SamplerView(self)
+        caller = sys._getframe(1)
+        if self._sampling.shuffled and iterates_attribute(caller.f_code, caller.f_lasti):
+            self._facts().note(
+                "sampler's order",
+                "loader.sampler is your DistributedSampler, whose order is not that of the batches, since a Loader "
+                "only reads its settings. For the batches' indices, go through loader.batch_sampler.",
+            )
+        return self._sampling.distributed
 
     @property
     def batch_sampler(self) -> BatchSamplerView:
@@ -170,6 +187,7 @@ class Loader(Generic[_Sample]):
     def set_epoch(self, epoch: int) -> None:
         """Start `epoch` from its beginning, or from a position just loaded for it. Without it, epochs count up."""
         self._synced_cursor().set_epoch(whole_number("epoch", epoch, 0))
+        repetition.note_placed(self)
 
     def skip(self, steps: int) -> None:
         """Go on as if `steps` more batches had been handed over, without reading them. It may cross epochs."""
@@ -180,15 +198,19 @@ class Loader(Generic[_Sample]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch handed over. It is plain, small and equal on all ranks."""
+        self._warn_of_datasets_state()
+        repetition.note_saved(self._stats)
         return self._epochs.save(self._synced_cursor().position)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved position, at any batch size and on any number of ranks."""
         self._synced_cursor().seek(self._epochs.load(state_dict))
+        repetition.note_placed(self)
+        self._warn_of_datasets_state()
 
     def check_ranks(self) -> None:
         """Raise on every rank, naming those that differ, unless all see the same data. Every rank must call it."""
-        check_ranks(lambda: (self._setup(may_send_pixels=False), self.state_dict()))
+        check_ranks(lambda: (self._setup(may_send_pixels=False), self._epochs.save(self._synced_cursor().position)))
 
     def explain(self) -> str:
         """Say what runs natively, what does not, and why."""
@@ -217,6 +239,30 @@ class Loader(Generic[_Sample]):
 
     def _plan(self) -> Plan:
         return self._epochs.plan(self._synced_cursor().start.epoch)
+
+    def _facts(self) -> LoaderFacts:
+        return LoaderFacts(self._warned, self._epochs.seeds, 0, isinstance(self._dataset, GrowingSource))
+
+    def _warn_of_datasets_state(self) -> None:
+        if "dataset's state" not in self._warned:
+            name = dataset_with_state(self._dataset)
+            self._facts().note(
+                "dataset's state",
+                name
+                and f"{name}.state_dict() is not part of a Loader's state, which holds only the position; save and "
+                "load it yourself, beside the loader's.",
+            )
+
+    def _listed_steps(self) -> Iterator[Step]:
+        """Return the steps that `sampler` and `batch_sampler` show."""
+        plan, epoch, following = self._plan(), self.epoch, self._cursor.start.epoch
+        if epoch != following and repetition.is_random(plan.order):
+            self._facts().note(
+                "sampler's order",
+                f"The sampler shows the order of epoch {epoch}, which is over, and the next pass is epoch "
+                f"{following}. Call loader.set_epoch(epoch) first, to say which you mean.",
+            )
+        return plan.steps(epoch, 0)
 
     def _synced_cursor(self) -> Cursor:
         """Return the cursor, after passing on any `set_epoch` call that the user's own sampler has had."""
@@ -252,6 +298,7 @@ class Loader(Generic[_Sample]):
             persistent_workers=self.persistent_workers,
             context=_parse_context(self.multiprocessing_context),
             shared_buffers=self._queues.shared_buffers,
+            facts=dataclasses.replace(self._facts(), batch_size=plan.batch_size),
         )
         if self._num_workers is None and not work.is_native and multiprocessing.current_process().daemon:
             work = dataclasses.replace(work, workers=0)  # A daemonic process may have no children.
@@ -271,6 +318,7 @@ class Loader(Generic[_Sample]):
 
     def _begin(self, in_for_loop: bool) -> tuple[Setup, Pass]:
         self._prepare_pass()
+        ignored = list(self._sampling.ignored_changes())
         setup = self._setup()
         check_evaluation(setup.plan)
         self._epochs.begin(setup.plan.order, setup.work.reader)
@@ -278,11 +326,13 @@ class Loader(Generic[_Sample]):
         if self._stats.images:
             why_off()  # This runs the trials of lazy images here, so that forked workers need not repeat them.
         new_pass = Pass(self._cursor, in_for_loop)
-        for topic, message in warnings_for(setup, new_pass.position, self._cursor.restarts):
-            if topic not in self._warned:
-                self._warned.add(topic)
-                warn(message)
+        doubts = warnings_for(setup, new_pass.position, self._cursor.restarts)
+        for topic, message in (*ignored, *doubts, *repetition.repeats_of(self, setup, new_pass)):
+            setup.work.facts.note(topic, message)
         return setup, new_pass
+
+    def _before_second_step(self, setup: Setup, this_pass: Pass) -> None:
+        repetition.check_second_step(setup, this_pass)
 
 
 def _parse_timeout(timeout: Any) -> float:

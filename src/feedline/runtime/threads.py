@@ -48,7 +48,9 @@ class Inline(InProcess):
         self._buffers = Buffers(work.pinned_for)
         self._batcher = None
         if not work.is_native:
-            self._batcher = SampleBatcher(work.reader, work.collate_fn, work.replace_from, self._buffers.empty, [0], 0)
+            self._batcher = SampleBatcher(
+                work.reader, work.collate_fn, work.replace_from, self._buffers.empty, [0], 0, work.facts
+            )
 
     def submit(self, step: Step, prefetched: PrefetchedBytes | None) -> BatchFuture:
         local = self._local_bytes()
@@ -103,7 +105,7 @@ class Threads(InProcess):
         job = _BatchJob(self._work, self._buffers, step, prefetched, self._local_bytes(), starts)
         for start in starts:
             self._runs.put((job, start))
-        return job.promise.future(self._work.timeout, job.stuck_on)
+        return job.promise.future(self._work, job.stuck_on)
 
     def close(self) -> None:
         self._closed = True

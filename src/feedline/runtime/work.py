@@ -2,25 +2,29 @@
 
 import multiprocessing
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from multiprocessing.context import BaseContext
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from feedline.errors import WorkerError
+from feedline.errors import WorkerError, warn
 from feedline.runtime.failures import Replacement
+from feedline.runtime.shapes import BatchShapes
 from feedline.runtime.shared_buffers import SharedBuffers
 from feedline.sampling.order import Order
 from feedline.sampling.plan import Step
+from feedline.sources.own_datasets import EpochSeeds
 from feedline.sources.protocol import Filler, RangeFinder, Reader, filler_of, range_finder_of
 from feedline.storage.prefetch import PrefetchedBytes
 from feedline.util.threads import cached_property
 from feedline.util.timing import Costs
 
 _TRIVIAL_BYTES = 1 << 20
+_STALL_SECONDS = 30.0
 
 
 class KeyedTransform(Protocol):
@@ -35,6 +39,23 @@ class KeyedTransform(Protocol):
 def is_keyed(batch_transform: Any) -> bool:
     """A subclass does not inherit this, because it may have overridden `__call__`."""
     return "__feedline_keyed__" in vars(type(batch_transform))
+
+
+@dataclass(frozen=True)
+class LoaderFacts:
+    """What the code that makes batches must know about its loader, in whichever process it runs."""
+
+    topics: set[str] = field(default_factory=set)  # This is the loader's own set of what it has warned of or checked.
+    epoch_seeds: EpochSeeds = field(default_factory=EpochSeeds)
+    batch_size: int = 0
+    is_stream: bool = False  # No sample is read that was not asked for.
+
+    def note(self, topic: str, warning: str) -> None:
+        """Close a topic, with a warning if there is one."""
+        if topic not in self.topics:
+            self.topics.add(topic)
+            if warning:
+                warn(warning)
 
 
 @dataclass(frozen=True)
@@ -57,6 +78,14 @@ class Work:
     persistent_workers: bool
     context: BaseContext | None
     shared_buffers: Callable[[int], SharedBuffers]  # This gives the loader's own, for so many batches under way.
+    facts: LoaderFacts = field(default_factory=LoaderFacts)
+
+    @cached_property
+    def shapes(self) -> BatchShapes | None:
+        """This chooses the shape of a native batch, if samples of another shape are to be replaced."""
+        if self.filler is None or self.replace_from is None or self.facts.is_stream:
+            return None
+        return BatchShapes(self.filler.shape_of, self.replace_from, self.batch_size)
 
     @cached_property
     def filler(self) -> Filler | None:
@@ -88,7 +117,7 @@ class Work:
 
     def signature(self) -> Any:
         """Return a value that is equal for two passes if the engine of one can serve the other."""
-        settings = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "dataset"}
+        settings = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "dataset"}
         return settings | {"is_native": self.is_native, "reader": self.reader.signature()}
 
 
@@ -97,6 +126,7 @@ class BatchResult(NamedTuple):
     replacements: list[Replacement]
     costs: list[Costs]
     images: Counter[str] | None = None  # These are the counts of `LazyImages`.
+    notes: tuple[tuple[str, str], ...] = ()  # Each holds the arguments of a `LoaderFacts.note`.
 
 
 class BatchFuture(NamedTuple):
@@ -117,21 +147,40 @@ class BatchPromise:
         self._result, self._error = result, error
         self._ready.release()
 
-    def future(self, timeout: float, stuck_on: Callable[[], str]) -> BatchFuture:
-        """`stuck_on` names the sample to blame for a timeout."""
-        return BatchFuture(lambda: self._wait(timeout, stuck_on), lambda: self._result)
+    def future(self, work: Work, stuck_on: Callable[[], str]) -> BatchFuture:
+        """`stuck_on` names the sample to blame for a stall."""
+        return BatchFuture(lambda: self._wait(work, stuck_on), lambda: self._result)
 
-    def _wait(self, timeout: float, stuck_on: Callable[[], str]) -> BatchResult:
-        if not self._ready.acquire(timeout=min(timeout, threading.TIMEOUT_MAX) or -1):
-            raise WorkerError(
-                f"Timed out after {timeout:g} s waiting for {stuck_on()}; check the storage that it lies on, or raise "
-                "timeout=."
-            )
+    def _wait(self, work: Work, stuck_on: Callable[[], str]) -> BatchResult:
+        since = now = time.monotonic()
+        deadline, sample = now + (work.timeout or float("inf")), None
+        while not self._ready.acquire(timeout=min(deadline - now, _STALL_SECONDS / 30)):
+            now, earlier, sample = time.monotonic(), sample, stuck_on()
+            if now >= deadline:
+                raise WorkerError(
+                    f"Timed out after {work.timeout:g} s waiting for {sample}; {_stall_remedy(work)}, or raise "
+                    "timeout=."
+                )
+            if sample != earlier:
+                since = now
+            elif now - since >= _STALL_SECONDS:
+                work.facts.note(
+                    "stall", f"Still waiting for {sample} after {now - since:.0f} s; {_stall_remedy(work)}."
+                )
         result, self._result = self._result, None
         if self._error is not None:
             raise self._error
         assert result is not None
         return result
+
+
+def _stall_remedy(work: Work) -> str:
+    if work.is_native:
+        return "check the storage that it lies on"
+    return (
+        "a dataset that owns a thread, lock or connection can hang in a worker process, so try num_workers=0. "
+        "Otherwise check the storage that it lies on"
+    )
 
 
 class Engine(Protocol):

@@ -20,10 +20,11 @@ from feedline.sources import datasets_internals
 from feedline.sources.arrays.columns import Column
 from feedline.sources.arrays.dataset import ArrayReader, check_lengths, labelled_reader
 from feedline.sources.combining import ConcatReader, RemappedReader, leaves_of
-from feedline.sources.folder.dataset import ImageFileReader
+from feedline.sources.folder.dataset import ImageFileReader, ImageFolder
 from feedline.sources.folder.listing import Listing
 from feedline.sources.protocol import BulkReader, Reader, Source, digest
 
+_OWN_LOADER = "has a loader of its own; use torchvision's default one"
 _OVERRIDES = "overrides how samples are read; put that code in its transform instead"
 
 # For each torchvision folder, by its id, this holds the samples that were last packed and their listing.
@@ -84,14 +85,16 @@ def check_dataset(dataset: Any) -> None:
     if isinstance(dataset, IterableDataset):
         raise ConfigError(
             f"{kind} is an IterableDataset, which cannot be divided over ranks or resumed by position; write it as a "
-            "Dataset with __len__ and __getitem__."
+            "Dataset with __len__ and __getitem__, or use feedline.DataLoader."
         )
     if isinstance(dataset, str | bytes | os.PathLike):
         raise ConfigError(  # The value is not quoted, since a URL may hold a credential.
             "The dataset is a path or URL; pass feedline.ImageFolder(path, transform), or feedline.Tars for shards."
         )
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise ConfigError(f"{kind} is not a map-style dataset; give it __len__ and __getitem__.")
+        raise ConfigError(
+            f"{kind} is not a map-style dataset; give it __len__ and __getitem__, or use feedline.DataLoader."
+        )
 
 
 def reader_for(dataset: Any, dtype: torch.dtype | None = None) -> Reader:
@@ -111,6 +114,8 @@ def reads_as(dataset: Any, maker: type) -> bool:
 
 
 def _own_source(dataset: Source, dtype: torch.dtype | None) -> Reader:
+    if isinstance(dataset, ImageFolder) and getattr(dataset, "loader", None) not in (None, default_loader, pil_loader):
+        return OpaqueReader(dataset, _OWN_LOADER)
     maker = next(kind for kind in type(dataset).__mro__ if "_reader" in vars(kind))
     return dataset._reader(dtype) if reads_as(dataset, maker) else OpaqueReader(dataset, _OVERRIDES)
 
@@ -152,7 +157,7 @@ def _torchvision_folder(dataset: Any, dtype: torch.dtype | None) -> Reader | Non
     if not reads_as(dataset, DatasetFolder):
         return OpaqueReader(dataset, _OVERRIDES)
     if not has_usual_loader or torchvision.get_image_backend() != "PIL":
-        return OpaqueReader(dataset, "has a loader of its own; use torchvision's default one")
+        return OpaqueReader(dataset, _OWN_LOADER)
     listing = _listing_of(dataset)
     if listing is None:
         return OpaqueReader(dataset, "has samples that are not (path, int); use whole numbers as labels")

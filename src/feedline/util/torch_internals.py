@@ -13,6 +13,7 @@ __all__ = [
     "collate_tensor_fn",
     "default_collate_fn_map",
     "default_store",
+    "edit_count",
     "free_shared_memory",
     "innermost_function_mode",
     "pose_as_worker",
@@ -45,6 +46,11 @@ def stack_in_workers_with(new_storage: Callable[[int], torch.UntypedStorage]) ->
 def innermost_function_mode() -> object:
     """Return the `TorchFunctionMode` that this thread entered last, or None."""
     return torch.overrides._get_current_function_mode()  # type: ignore[no-untyped-call]
+
+
+def edit_count(tensor: torch.Tensor) -> int:
+    """Return a number that grows when the tensor, or a view of it, is edited in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def free_shared_memory() -> int:

@@ -25,6 +25,7 @@ from feedline.storage.prefetch import PrefetchedBytes
 from feedline.util.torch_internals import free_shared_memory, storage_of
 
 _SMALLEST_SHARED = 1 << 20
+_SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}  # Real-time signals have none.
 
 
 class Processes:
@@ -38,7 +39,9 @@ class Processes:
             raise ConfigError("A daemonic process may not start workers of its own; use num_workers=0 here.")
         progress = context.RawArray("q", [BETWEEN_SAMPLES] * work.workers)
         shared = work.shared_buffers(self.depth)
-        assignment = Assignment(work.dataset, work.collate_fn, work.worker_init_fn, work.replace_from, progress)
+        assignment = Assignment(
+            work.dataset, work.collate_fn, work.worker_init_fn, work.replace_from, progress, work.facts
+        )
         offsets = read_offsets(assignment.dataset) if context.get_start_method() == "fork" else {}
         buffers = Buffers(work.pinned_for)
         self._workers: list[_WorkerHandle] = []
@@ -107,7 +110,7 @@ class _WorkerHandle:
         self._outbox.put(pickle.dumps((step, prefetched is not None), pickle.HIGHEST_PROTOCOL))
         if prefetched is not None:
             self._outbox.put(prefetched)
-        return promise.future(self._work.timeout, lambda: self._busy_with(step, prefetched))
+        return promise.future(self._work, lambda: self._busy_with(step, prefetched))
 
     def end(self, deadline: float) -> None:
         self._expected.put(None)
@@ -159,7 +162,7 @@ class _WorkerHandle:
             self._process.join(GRACE_SECONDS)
             code = self._process.exitcode
         if code is not None and code < 0:
-            how = f"was killed by {signal.Signals(-code).name}"
+            how = f"was killed by {_SIGNAL_NAMES.get(-code, f'signal {-code}')}"
         else:
             how = "stopped" if code is None else f"exited with status {code}"
         remedy = (

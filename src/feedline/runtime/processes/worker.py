@@ -28,7 +28,7 @@ from feedline.runtime.collation import attributes, stacker
 from feedline.runtime.failures import Failure
 from feedline.runtime.processes.channel import Channel
 from feedline.runtime.shared_buffers import Sender, SharedBuffers
-from feedline.runtime.work import BatchResult
+from feedline.runtime.work import BatchResult, LoaderFacts
 from feedline.sampling.keys import derive
 from feedline.sampling.order import Order
 from feedline.sampling.plan import Step
@@ -37,6 +37,7 @@ from feedline.storage.prefetch import PrefetchedBytes, using_prefetched
 from feedline.util.torch_internals import pose_as_worker
 
 GRACE_SECONDS = 0.25  # A worker has this long to finish after the loader has hung up.
+_EXIT_SECONDS = 2
 _DESCRIPTORS = "/proc/self/fd"
 _SEARCH_DEPTH, _SEARCH_WIDTH = 5, 64
 
@@ -48,6 +49,7 @@ class Assignment:
     worker_init_fn: Callable[[int], None] | None
     replace_from: Order | None
     progress: Any  # This shared array holds the index that each worker is reading.
+    facts: LoaderFacts
 
 
 def serve(
@@ -86,6 +88,12 @@ def serve(
                     channel.send(partial(worker.batch, step), sender)
             except Exception as error:
                 channel.send(partial(Failure.of, error, place, f"worker {number}"), sender)
+            except BaseException:
+                # After sys.exit, a thread of the user's could keep the process alive, and the loader waiting.
+                last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [1])
+                last_resort.daemon = True
+                last_resort.start()
+                raise
     if worker is not None:
         worker.end_epoch()
 
@@ -124,7 +132,16 @@ class _Worker:
             assignment.worker_init_fn(number)
         self._reader = reader_for(assignment.dataset)
         self._batcher = SampleBatcher(
-            self._reader, assignment.collate_fn, assignment.replace_from, sender.empty, assignment.progress, number
+            self._reader,
+            assignment.collate_fn,
+            assignment.replace_from,
+            sender.empty,
+            assignment.progress,
+            number,
+            assignment.facts,
+            # The worker whose first batch is needed last has time for the check.
+            watches=number == count - 1 or not first.steps_left,
+            workers=count,
         )
 
     def batch(self, step: Step) -> BatchResult:

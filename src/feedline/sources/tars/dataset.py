@@ -297,5 +297,9 @@ class TarImageReader(EncodedImageReader, TarReader):
         has_jpeg = any(kind_of(each) in ("jpg", "jpeg") for each in self.dataset._first.first_extensions)
         return None if has_jpeg else self.dataset._sample_bytes()
 
+    def _local_path(self, index: int) -> str | None:
+        shard = self._samples.shards[self._samples.span(index, self._fields.choices).shard]
+        return None if shard.is_remote else shard.url
+
     def _contents(self) -> Any:
         return self._samples.fingerprint, self._fields.choices[self._image_field]
