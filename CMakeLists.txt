@@ -45,6 +45,8 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/image/pixels.cpp
   native/image/resize.cpp
   native/image/resize_avx2.cpp
+  native/image/resize_avx512.cpp
+  native/image/resize_neon.cpp
   native/image/taps.cpp
   native/image/upright.cpp
   native/image/warp.cpp
@@ -52,11 +54,15 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/jpeg/colour.cpp
   native/jpeg/decoder.cpp
   native/jpeg/entropy.cpp
+  native/jpeg/entropy_avx512.cpp
   native/jpeg/huffman.cpp
   native/jpeg/idct.cpp
   native/jpeg/idct_avx2.cpp
+  native/jpeg/idct_avx512.cpp
+  native/jpeg/idct_neon.cpp
   native/jpeg/markers.cpp
   native/jpeg/orientation.cpp
+  native/jpeg/segments.cpp
   native/jpeg/walk.cpp
   native/python/colour.cpp
   native/python/edits.cpp

@@ -4,7 +4,14 @@
 #include "cpu.h"
 
 #ifdef FEEDLINE_AVX2
+// GCC 12 warns about the values that its own AVX-512 header leaves undefined on purpose.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 #include <cstdint>
 

@@ -11,7 +11,7 @@ set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-re
 add_library(core STATIC ${sources})
 target_include_directories(core PUBLIC "${native}")
 target_compile_options(core PUBLIC -O2 -g1 -ffp-contract=off -fsanitize=fuzzer-no-link ${sanitizers})
-target_compile_definitions(core PUBLIC _GLIBCXX_ASSERTIONS FEEDLINE_EXACT_BUFFERS)
+target_compile_definitions(core PUBLIC _GLIBCXX_ASSERTIONS FEEDLINE_EXACT_BUFFERS FEEDLINE_FUZZING)
 target_link_options(core PUBLIC -fsanitize=fuzzer ${sanitizers})
 
 foreach(harness colour jpeg seek)

@@ -38,10 +38,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     Workspace& workspace = Workspace::of_this_thread();
     seek::Catalogue catalogue;
 
-    avx2_enabled = has_avx2() && choices.flags & 1;
+    const bool avx512 = !(choices.flags & 4);
+    set_vectorised(choices.flags & 1, avx512);
     const Pixels walked = choices.render(workspace, file, &catalogue);
     if (walked.empty() && catalogue.misses == 0) return 0;
-    avx2_enabled = has_avx2() && !(choices.flags & 1);
+    set_vectorised(!(choices.flags & 1), avx512);
     const Pixels again = choices.render(workspace, file, &catalogue);
     expect(catalogue.hits == catalogue.misses, "a recorded entry is found");
     expect(again == walked, "neither the index nor the instruction set changes the result");

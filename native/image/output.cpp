@@ -2,6 +2,10 @@
 
 #include "avx2.h"
 
+#ifdef FEEDLINE_NEON
+#include <arm_neon.h>
+#endif
+
 namespace feedline {
 namespace {
 
@@ -64,6 +68,50 @@ FEEDLINE_AVX512 size_t look_up_avx512(const uint8_t* pixels, size_t count, const
 }
 #endif
 
+#ifdef FEEDLINE_NEON
+// Looks up 16 pixels at a time, one byte of their values after another, in tables that stay in registers. Returns the
+// number of pixels done.
+size_t look_up_in_registers(const uint8_t* pixels, size_t count, const uint8_t* planar, uint16_t* target) {
+    constexpr size_t kStrip = 1024;
+    count -= count % 16;
+    for (size_t start = 0; start < count; start += kStrip) {
+        const size_t length = std::min(kStrip, count - start);
+        uint8_t bytes[2][kStrip];
+        for (size_t byte = 0; byte < 2; ++byte) {
+            const uint8_t* const table = planar + 256 * byte;
+            const uint8x16x4_t first = vld1q_u8_x4(table), second = vld1q_u8_x4(table + 64);
+            const uint8x16x4_t third = vld1q_u8_x4(table + 128), fourth = vld1q_u8_x4(table + 192);
+            for (size_t x = 0; x < length; x += 16) {
+                const uint8x16_t index = vld1q_u8(pixels + start + x);
+                vst1q_u8(bytes[byte] + x, vqtbl4q_u8(first, index) | vqtbl4q_u8(second, index - 64) |
+                                              vqtbl4q_u8(third, index - 128) | vqtbl4q_u8(fourth, index - 192));
+            }
+        }
+        auto* const items = reinterpret_cast<uint8_t*>(target + start);
+        for (size_t x = 0; x < length; x += 16)
+            vst2q_u8(items + 2 * x, (uint8x16x2_t{{vld1q_u8(bytes[0] + x), vld1q_u8(bytes[1] + x)}}));
+    }
+    return count;
+}
+
+// Four bytes would take more lookups in registers than loads from the table. This needs one load for eight pixels, and
+// one store for four.
+size_t look_up_neon(const uint8_t* pixels, size_t count, const uint32_t* __restrict table,
+                    uint32_t* __restrict target) {
+    count -= count % 16;
+#pragma GCC unroll 2
+    for (size_t x = 0; x < count; x += 8) {
+        const uint64_t eight = load<uint64_t>(pixels + x);
+        const auto pair = [&](int first) {
+            return uint32x2_t{table[eight >> 8 * first & 255], table[eight >> 8 * (first + 1) & 255]};
+        };
+        vst1q_u32(target + x, vcombine_u32(pair(0), pair(2)));
+        vst1q_u32(target + x + 4, vcombine_u32(pair(4), pair(6)));
+    }
+    return count;
+}
+#endif
+
 template <class T>
 void write_plane(const uint8_t* pixels, size_t count, const T* table, [[maybe_unused]] const uint8_t* planar, T* target,
                  [[maybe_unused]] bool bypass_cache) {
@@ -72,12 +120,17 @@ void write_plane(const uint8_t* pixels, size_t count, const T* table, [[maybe_un
         if (use_avx2()) {
             const bool is_aligned = !bypass_cache || reinterpret_cast<uintptr_t>(target) % 64 == 0;
             const size_t done =
-                kHasAvx512 && is_aligned ? look_up_avx512(pixels, count, planar, target, bypass_cache) : 0;
+                use_avx512() && is_aligned ? look_up_avx512(pixels, count, planar, target, bypass_cache) : 0;
             return look_up_avx2(pixels + done, count - done, table, target + done, bypass_cache);
         }
     }
 #endif
-    look_up(pixels, count, table, target);
+    size_t done = 0;
+#ifdef FEEDLINE_NEON
+    if constexpr (sizeof(T) == 2) done = use_neon() ? look_up_in_registers(pixels, count, planar, target) : 0;
+    if constexpr (sizeof(T) == 4) done = use_neon() ? look_up_neon(pixels, count, table, target) : 0;
+#endif
+    look_up(pixels + done, count - done, table, target + done);
 }
 
 FEEDLINE_INLINE void interleave(const uint8_t* __restrict red, const uint8_t* __restrict green,

@@ -85,9 +85,17 @@ Planes Resizer::resize_across(Source& source, const Axis& x, int height, Buffer<
         return target;
     };
 #ifdef FEEDLINE_AVX2
+    if (use_avx512() && across_avx512_.prepare(taps_))
+        return each_strip([&](const auto&... arguments) { across_avx512_.run(arguments...); });
     if (use_avx2()) {
         across_avx2_.prepare(taps_);
         return each_strip([&](const auto&... arguments) { across_avx2_.run(arguments...); });
+    }
+#endif
+#ifdef FEEDLINE_NEON
+    if (use_neon()) {
+        across_neon_.prepare(taps_);
+        return each_strip([&](const auto&... arguments) { across_neon_.run(arguments...); });
     }
 #endif
     uint8_t* const columns = columns_.reserve(size_t(kSide) * round_up(x.support().count, kSide));
@@ -105,7 +113,13 @@ Planes Resizer::resize_down(Source& source, const Axis& y, int width, Buffer<uin
         const Planes band = source.rows({top, taps_.inputs(outputs.end() - 1).end() - top}, strip_);
 #ifdef FEEDLINE_AVX2
         if (use_avx2()) {
-            resize_down_avx2(taps_, outputs, band, target, down_weights_);
+            (use_avx512() ? resize_down_avx512 : resize_down_avx2)(taps_, outputs, band, target, down_weights_);
+            continue;
+        }
+#endif
+#ifdef FEEDLINE_NEON
+        if (use_neon()) {
+            resize_down_neon(taps_, outputs, band, target);
             continue;
         }
 #endif

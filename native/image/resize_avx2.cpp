@@ -7,7 +7,6 @@ namespace feedline {
 namespace {
 
 constexpr int kLowBits = 11;
-constexpr int kRowsAtOnce = 4;
 constexpr int kGroup = 8;  // A vector holds this many outputs. Each half takes its inputs from 16 consecutive bytes.
 
 int16_t low_part(int32_t weight) {
@@ -42,19 +41,6 @@ FEEDLINE_AVX2_INLINE __m256i to_bytes(const Sums (&sums)[4]) {
                                _mm256_avg_epu16(_mm256_packus_epi32(sums[2].doubled(), sums[3].doubled()), zero));
 }
 
-// Points at kRowsAtOnce rows. Past the end of the image, the last row is repeated.
-struct Rows {
-    const uint8_t* source[kRowsAtOnce];
-    uint8_t* target[kRowsAtOnce];
-
-    Rows(const Planes& from, const Planes& to, int channel, int top) {
-        for (int row = 0; row < kRowsAtOnce; ++row) {
-            source[row] = from.row(channel, std::min(top + row, from.height - 1));
-            target[row] = to.row(channel, std::min(top + row, from.height - 1));
-        }
-    }
-};
-
 int first_input(const Taps& taps, int output) {
     return taps.inputs(std::min(output, taps.outputs() - 1)).first;
 }
@@ -66,7 +52,7 @@ size_t group_size(const Taps& taps) {
 }
 
 template <int KnownPairs>
-FEEDLINE_AVX2_INLINE void across_in_groups(const Taps& taps, const int16_t* group, const Rows rows) {
+FEEDLINE_AVX2_INLINE void across_in_groups(const Taps& taps, const int16_t* group, const FourRows rows) {
     const int pairs = KnownPairs ? KnownPairs : taps.width() / 2, outputs = taps.outputs();
     for (int x = 0; x < outputs; x += kGroup, group += 32 + 32 * pairs) {
         const ptrdiff_t left = load<int32_t>(group), right = load<int32_t>(group + 2);
@@ -89,7 +75,7 @@ FEEDLINE_AVX2_INLINE void across_in_groups(const Taps& taps, const int16_t* grou
 
 // Handles a strong reduction one output at a time. A vector holds eight taps, with their low parts in one half and
 // their high parts in the other.
-FEEDLINE_AVX2_INLINE void across_one_by_one(const Taps& taps, const int16_t* weights, const Rows rows) {
+FEEDLINE_AVX2_INLINE void across_one_by_one(const Taps& taps, const int16_t* weights, const FourRows rows) {
     const __m256i widen =
         _mm256_broadcastsi128_si256(_mm_setr_epi8(0, -1, 1, -1, 2, -1, 3, -1, 4, -1, 5, -1, 6, -1, 7, -1));
     const int outputs = taps.outputs(), width = round_up(taps.width(), 8);
@@ -205,7 +191,7 @@ void AcrossAvx2::prepare(const Taps& taps) {
 FEEDLINE_AVX2 void AcrossAvx2::run(const Taps& taps, const Planes& source, const Planes& target) const {
     for (int channel = 0; channel < source.channels; ++channel) {
         for (int top = 0; top < source.height; top += kRowsAtOnce) {
-            const Rows rows(source, target, channel, top);
+            const FourRows rows(source, target, channel, top);
             if (!in_groups_) {
                 across_one_by_one(taps, weights_.data(), rows);
             } else if (taps.width() == 2) {

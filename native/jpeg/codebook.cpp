@@ -33,6 +33,7 @@ bool Codebook::define(int code, Bytes definition) {
     skips_are_stale_[code] = false;
     if (!codes_[code].define(definition, code % 2 == 0)) return false;
     codes_[code].fill_symbols(symbols + (code << kSymbolBits));
+    codes_[code].fill_compact(compact[code]);
     skips_are_stale_[code] = true;
     return true;
 }

@@ -43,6 +43,11 @@ public:
         return codes_[symbol_table[cursor] >> kSymbolBits].read(window);
     }
 
+    // Code 2i is the DC code of component i, and the next is its AC code.
+    const HuffmanCode& code(int number) const { return codes_[number]; }
+    // If this is so, the last component has no codes of its own.
+    bool chroma_shares_codes() const { return chroma_shares_codes_; }
+
     // These four tables are indexed by the cursor.
     uint16_t symbol_table[kCursors];  // The table for the next symbol starts here in `symbols`.
     uint16_t skip_table[kCursors];    // The table for the next symbol starts here in `skips`.
@@ -51,6 +56,7 @@ public:
 
     Symbol symbols[(kStop + 1) << kSymbolBits] = {};
     Skip skips[(kFirstJoined + 3) << kSkipBits] = {};
+    CompactTable compact[kCodes] = {};
 
 private:
     bool define(int code, Bytes definition);

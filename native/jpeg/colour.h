@@ -15,7 +15,7 @@ struct ChromaRows {
 // after are read too, and `count` is rounded up to a multiple of 32.
 void upsample(ChromaRows rows, int count, uint8_t* target);
 
-// This may read and write up to 31 values past `count`.
+// This may read and write up to 63 values past `count`.
 void to_rgb(const uint8_t* luma, const uint8_t* blue_chroma, const uint8_t* red_chroma, int count, uint8_t* red,
             uint8_t* green, uint8_t* blue);
 

@@ -36,9 +36,18 @@ bool Decoder::decode(SeekIndex index, Box box) {
         samples_.chroma.origin += kMargin;
         samples_.chroma.width = width;
     }
-    if (!decode_mcus(frame_, scan_, codebook_, index, box, samples_)) return false;
+    Segments segments(frame_, scan_, index, box, samples_);
+    read(segments);
+    if (segments.failed()) return false;
     if (frame_.luma_across == 2) repeat_chroma_edges();
     return true;
+}
+
+void Decoder::read(Segments& segments) {
+#ifdef FEEDLINE_AVX512
+    if (use_avx512() && read_segments_avx512(frame_, scan_, codebook_, segments, coefficients_)) return;
+#endif
+    read_segments(scan_, codebook_, segments);
 }
 
 void Decoder::repeat_chroma_edges() {
@@ -78,7 +87,7 @@ Planes Decoder::rows(Span span, Buffer<uint8_t>& buffer) {
     luma.origin += box_.x.first - 8 * frame_.luma_across * samples_.mcus.x.first;
     luma.width = width;
     if (frame_.component_count == 1) return luma;
-    const Planes rgb = Planes::in(buffer, 3, {width, span.count}, 32);
+    const Planes rgb = Planes::in(buffer, 3, {width, span.count}, 64);
     const Planes scratch = Planes::in(upsampled_, 2, {width + 1, 1}, 64);
     for (int y = 0; y < span.count; ++y) {
         to_rgb(luma.row(0, y), chroma_row(0, top + y, scratch.row(0, 0)), chroma_row(1, top + y, scratch.row(1, 0)),

@@ -24,6 +24,7 @@ public:
     Planes rows(Span span, Buffer<uint8_t>& buffer) override;
 
 private:
+    void read(Segments& segments);
     void repeat_chroma_edges();
     const uint8_t* chroma_row(int plane, int y, uint8_t* scratch) const;
 
@@ -34,6 +35,7 @@ private:
     Samples samples_;
     Buffer<SeekPoint> points_, guessed_points_;
     Buffer<uint8_t> luma_, chroma_, upsampled_;
+    Buffer<int16_t> coefficients_;
 };
 
 }  // namespace feedline::jpeg

@@ -1,25 +1,17 @@
-// Decodes a rectangle of MCUs to samples, starting each row from a seek point.
+// Reads the coefficients of a rectangle of MCUs from the scan, many segments at a time.
 #pragma once
 
 #include "jpeg/codebook.h"
-#include "jpeg/lanes.h"
+#include "jpeg/segments.h"
 
 namespace feedline::jpeg {
 
-// points[i] is where MCU i * spacing starts. Wrong points give wrong pixels, but touch no wrong memory.
-struct SeekIndex {
-    const SeekPoint* points = nullptr;
-    int spacing = 1;
-};
+void read_segments(const Scan& scan, const Codebook& codebook, Segments& segments);
 
-// Holds the samples of a rectangle of MCUs.
-struct Samples {
-    Box mcus;
-    Planes luma, chroma;
-};
-
-// Fills `samples`, apart from luma blocks that lie outside `pixels`.
-bool decode_mcus(const Frame& frame, const Scan& scan, const Codebook& codebook, SeekIndex index, Box pixels,
-                 const Samples& samples);
+#ifdef FEEDLINE_AVX512
+// Returns false, with nothing done, for work that read_segments() does better.
+FEEDLINE_AVX512 bool read_segments_avx512(const Frame& frame, const Scan& scan, const Codebook& codebook,
+                                          Segments& segments, Buffer<int16_t>& scratch);
+#endif
 
 }  // namespace feedline::jpeg

@@ -49,7 +49,7 @@ bool HuffmanCode::define(Bytes definition, bool is_dc) {
                                      uint8_t(magnitude_bits), magnitude_bits <= (is_dc ? 11 : 10)};
         }
         if (bits >= 1 << length) return false;  // There are too many words, or one is all ones.
-        limits_[length] = bits << (16 - length);
+        limits_[length - 1] = bits << (16 - length);
     }
     std::memcpy(definition_.data(), definition.data, definition.size);
     definition_size_ = definition.size;
@@ -57,9 +57,11 @@ bool HuffmanCode::define(Bytes definition, bool is_dc) {
 }
 
 Symbol HuffmanCode::read(uint64_t window) const {
-    const uint32_t top = window >> 48;
-    int length = 1;
-    for (int shorter = 1; shorter <= 16; ++shorter) length += top >= limits_[shorter];
+    const uint16_t top = window >> 48;
+    uint16_t length = 1;
+    // If the compiler unrolled this loop first, it would not make vector code of it.
+#pragma GCC unroll 1
+    for (int shorter = 0; shorter < 16; ++shorter) length += top >= limits_[shorter];
     if (length > 16) return {};
     const Word& word = words_[int(top >> (16 - length)) + offsets_[length]];
     return word.valid ? word.symbol(window << length >> 63) : Symbol{};
@@ -76,6 +78,24 @@ void HuffmanCode::fill_symbols(Symbol* table) const {
             // Only the sign, the first of the magnitude bits, has to be in the index.
             fill_prefix(table, kSymbolBits, 2 * word.bits, word.length + 1, word.symbol(false));
             fill_prefix(table, kSymbolBits, 2 * word.bits + 1, word.length + 1, word.symbol(true));
+        }
+    }
+}
+
+void HuffmanCode::fill_compact(CompactTable& table) const {
+    table = {};
+    for (int index = 0; index < word_count_ && words_[index].length <= std::end(kCompactRanges)[-1].bits; ++index) {
+        const Word& word = words_[index];
+        const int length = word.length + word.magnitude_bits, first = word.bits << (16 - word.length);
+        if (!word.valid || length > kLongestCompactSymbol) continue;
+        for (int window = first; window < first + (1 << (16 - word.length));) {
+            const CompactRange* range = std::end(kCompactRanges) - 1;
+            while (window < range->start) --range;
+            if (word.length > range->bits) break;
+            const int entry = (window >> (16 - range->bits)) - range->offset();
+            table.lengths[entry] = word.magnitude_bits << 4 | length;
+            table.advances[entry] = word.run + 1;
+            window += 1 << (16 - range->bits);
         }
     }
 }

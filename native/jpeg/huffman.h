@@ -32,6 +32,22 @@ struct Skip {
     uint8_t run;  // This is the number of coefficients passed, less one.
 };
 
+// A compact table has 128 entries, so that it fits in registers. Longer words start with more ones, so its index takes
+// more bits of a window that is larger: the windows from `start` on are told apart by their first `bits` bits.
+struct CompactRange {
+    int start, bits, first_entry;
+
+    constexpr int offset() const { return (start >> (16 - bits)) - first_entry; }
+};
+constexpr CompactRange kCompactRanges[] = {{0, 6, 0}, {0xE000, 8, 56}, {0xF800, 10, 80}, {0xFC00, 11, 96}};
+constexpr int kLongestCompactSymbol = 15;
+
+// Both parts of an entry are zero for a symbol that the table has no room for.
+struct alignas(64) CompactTable {
+    uint8_t lengths[128];   // The low four bits count all of the symbol's bits, and the high four its magnitude bits.
+    uint8_t advances[128];  // This is the run plus one.
+};
+
 class HuffmanCode {
 public:
     bool is(Bytes definition) const;
@@ -42,6 +58,7 @@ public:
     Symbol read(uint64_t window) const;
 
     void fill_symbols(Symbol* table) const;
+    void fill_compact(CompactTable& table) const;
     void fill_skips(Skip* table) const;
     // Each entry passes as many symbols as its index shows. It cannot see a block fill up, so it must not be used
     // within kLongestJoinedRun coefficients of the end.
@@ -60,8 +77,8 @@ private:
     size_t definition_size_ = 0;
     std::array<Word, 256> words_;  // The shortest words come first.
     int word_count_ = 0;
-    // For each length, this is the first 16-bit window that starts with a longer word.
-    std::array<uint32_t, 17> limits_;
+    // Item i is the first 16-bit window that starts with a word of more than i + 1 bits.
+    std::array<uint16_t, 16> limits_;
     std::array<int, 17> offsets_;  // For each length, adding this to a word's bits gives its place in words_.
 };
 

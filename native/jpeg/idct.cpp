@@ -72,7 +72,11 @@ void Quantiser::set(const std::array<uint16_t, 64>& zigzag_steps) {
 
 bool inverse_dct(const Block* blocks, int count) {
 #ifdef FEEDLINE_AVX2
+    if (use_avx512()) return inverse_dct_avx512(blocks, count);
     if (use_avx2()) return inverse_dct_avx2(blocks, count);
+#endif
+#ifdef FEEDLINE_NEON
+    if (use_neon()) return inverse_dct_neon(blocks, count);
 #endif
     return std::all_of(blocks, blocks + count, inverse_dct_portable);
 }

@@ -42,7 +42,7 @@ constexpr int kColumnShift = 11, kRowShift = 18;
 // Whatever saturates on the way is far too large to come back into this range.
 constexpr int kSampleRange = 512;
 
-struct alignas(32) Quantiser {
+struct alignas(64) Quantiser {
     int16_t steps[64];
     int16_t limits[64];  // Each is the largest coefficient whose product with its step fits 16 bits.
 
@@ -60,6 +60,10 @@ struct Block {
 bool inverse_dct(const Block* blocks, int count);
 #ifdef FEEDLINE_AVX2
 FEEDLINE_AVX2 bool inverse_dct_avx2(const Block* blocks, int count);
+FEEDLINE_AVX512 bool inverse_dct_avx512(const Block* blocks, int count);
+#endif
+#ifdef FEEDLINE_NEON
+bool inverse_dct_neon(const Block* blocks, int count);
 #endif
 
 }  // namespace feedline::jpeg

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "avx512.h"
+
 namespace feedline::jpeg {
 namespace {
 
@@ -202,6 +204,26 @@ private:
     int adobe_transform_ = -1;
 };
 
+#ifdef FEEDLINE_AVX512
+// Copies whole vectors without their stuffing bytes, and stops before one that holds a marker. Returns what is left.
+FEEDLINE_AVX512 Bytes unstuff_avx512(Bytes rest, uint8_t* target, size_t& size) {
+    const uint8_t* next = rest.data;
+    uint8_t* end = target + size;
+    uint64_t starts_with_stuffing = 0;
+    for (size_t left = (rest.size - 1) / 64; left > 0; --left, next += 64) {
+        const __m512i bytes = load_512(next), following = load_512(next + 1);
+        const uint64_t escapes = _mm512_cmpeq_epi8_mask(bytes, _mm512_set1_epi8(-1));
+        if (_mm512_mask_test_epi8_mask(escapes, following, following) != 0) break;
+        const uint64_t kept = ~(escapes << 1 | starts_with_stuffing);
+        _mm512_storeu_si512(end, _mm512_maskz_compress_epi8(kept, bytes));
+        end += __builtin_popcountll(kept);
+        starts_with_stuffing = escapes >> 63;
+    }
+    size = end - target;
+    return rest.after(next - rest.data + starts_with_stuffing);
+}
+#endif
+
 }  // namespace
 
 bool read_frame(Bytes file, Frame& frame) {
@@ -215,6 +237,10 @@ bool Scan::read(const Frame& frame) {
     size_t size = 0;
     interval_ends_.clear();
     for (Bytes rest = frame.rest; rest.size >= 2;) {
+#ifdef FEEDLINE_AVX512
+        if (use_avx512()) rest = unstuff_avx512(rest, target, size);
+        if (rest.size < 2) break;
+#endif
         const auto* escape = static_cast<const uint8_t*>(std::memchr(rest.data, 0xFF, rest.size - 1));
         if (escape == nullptr) break;
         const size_t plain = escape - rest.data;

@@ -349,5 +349,5 @@ NB_MODULE(_native, module) {
         const Costs costs = Workspace::of_this_thread().take_costs();
         return nb::make_tuple(costs.read_seconds, costs.decode_seconds, costs.index_hits, costs.index_misses);
     });
-    module.def("set_vectorised", [](bool wanted) { return avx2_enabled = wanted && has_avx2(); });
+    module.def("set_vectorised", &set_vectorised, "wanted"_a, "avx512"_a = true);
 }

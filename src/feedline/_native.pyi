@@ -227,5 +227,5 @@ def gaussian_blur(planes: NDArray[np.uint8], x_radius: float, y_radius: float, /
 def take_costs() -> tuple[float, float, int, int]:
     """This thread's seconds of reading and of decoding, and its index hits and misses, since the last call."""
 
-def set_vectorised(wanted: bool, /) -> bool:
-    """Choose between AVX2 and portable code for the whole process. Returns whether AVX2 is now in use."""
+def set_vectorised(wanted: bool, avx512: bool = True) -> bool:
+    """Choose between vector and portable code for the whole process. Returns whether vector code is now in use."""

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from support.native import TRAINING, assert_same, encoded, instructions, picture, saved, seeds
+from support.native import INSTRUCTION_SETS, TRAINING, assert_same, encoded, instructions, picture, saved, seeds
 from support.odd_jpegs import odd_jpeg
 
 from feedline import _native
@@ -53,8 +53,8 @@ def with_pillow(image, edits):
 
 
 def assert_gives(function, *arguments, expected):
-    for vectorised in (True, False):
-        with instructions(vectorised):
+    for chosen in INSTRUCTION_SETS:
+        with instructions(*chosen):
             result = function(*arguments)
         assert_same(result, expected)
         assert result.flags.c_contiguous

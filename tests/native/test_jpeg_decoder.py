@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from support.native import (
     EVALUATION,
+    INSTRUCTION_SETS,
     TRAINING,
     assert_native_equals_oracle,
     assert_same,
@@ -59,8 +60,8 @@ def assert_behaves_as_in_pillow(path, geometry, key, store):
             Renderer(geometry, store=store).file(path, key)
         assert type(caught.value.__cause__) is cause
         return
-    for vectorised in (True, False):
-        with instructions(vectorised):
+    for chosen in INSTRUCTION_SETS:
+        with instructions(*chosen):
             assert_same(Renderer(geometry, store=store).file(path, key), expected)
 
 
@@ -70,7 +71,7 @@ def test_photos_equal_the_oracle(real_data, part):
     paths = sorted(map(str, real_data.glob("photos/*/*")))[part::5]
     for key, path in enumerate(paths):
         assert_native_equals_oracle(path, [TRAINING, (), TRAINING, EVALUATION][key % 4], key, store)
-    assert store.hits == 3 * store.misses > 2.7 * len(paths)
+    assert store.hits == 5 * store.misses > 4.5 * len(paths)
 
 
 def test_the_suites_behave_as_in_pillow(real_data):
@@ -144,6 +145,13 @@ def test_unusual_codes_and_symbols_equal_the_oracle(tmp_path, seed):
     path, store = saved(tmp_path / "odd.jpg", data), SeekStore.of("odd")
     assert_native_equals_oracle(path, (), seed, store)
     assert_native_equals_oracle(path, crop_anywhere(30, 30), seed, store)
+
+
+@pytest.mark.parametrize(("across", "down", "components", "restarts"), [(1, 1, 3, 0), (2, 2, 3, 7), (1, 1, 1, 0)])
+def test_unusual_codes_in_many_segments_equal_the_oracle(tmp_path, across, down, components, restarts):
+    """AVX-512 reads a file only if it has many segments and one pair of codes for chroma."""
+    path = saved(tmp_path / "odd.jpg", odd_jpeg(restarts, 40, 400, across, down, components, restarts, True))
+    assert_native_equals_oracle(path, (), 0, SeekStore.of("odd"))
 
 
 def test_samples_far_out_of_range_are_left_to_pillow(tmp_path):

@@ -90,9 +90,13 @@ def assert_same(actual, expected):
     assert np.array_equal(actual, expected), f"{np.count_nonzero(actual != expected)} of {expected.size} values differ"
 
 
+# Each is the arguments of instructions(): the best that the processor has, that without AVX-512, and portable code.
+INSTRUCTION_SETS = [(True, True), (True, False), (False, False)]
+
+
 @contextlib.contextmanager
-def instructions(vectorised):
-    _native.set_vectorised(vectorised)
+def instructions(vectorised, avx512=True):
+    _native.set_vectorised(vectorised, avx512)
     try:
         yield
     finally:
@@ -106,11 +110,11 @@ def without_pillow():
 
 
 def assert_native_equals_oracle(path, geometry, key, store):
-    """Vectorised and portable; each without an index, then recording or using one, then using it."""
+    """On each instruction set: without an index, then recording or using one, then using it."""
     expected = oracle(geometry, path, key)
     with without_pillow():
-        for vectorised in (True, False):
-            with instructions(vectorised):
+        for chosen in INSTRUCTION_SETS:
+            with instructions(*chosen):
                 for renderer in (Renderer(geometry), Renderer(geometry, store=store), Renderer(geometry, store=store)):
                     assert_same(renderer.file(path, key), expected)
 
