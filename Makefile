@@ -14,7 +14,7 @@ UNFINISHED := $(VENV)/.unfinished
 BUILD := build/extension
 EXTENSION := $(BUILD)/.built-werror-$(WERROR)
 CPP_FILES := $(shell find native -name '*.cpp' -o -name '*.h')
-FORMATTED := $(CPP_FILES) $(wildcard fuzz/native/*.cpp fuzz/native/*.h)
+FORMATTED := $(CPP_FILES) $(wildcard fuzz/native/*.cpp fuzz/native/*.h tests/kernels/*.cpp)
 # This is quicker than pip, which compiles on one core. It may fail, since some packages ship files for other Pythons.
 COMPILE_BYTECODE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 # A file stays on one worker, so that its fixtures are built once. torch's idle threads must not spin beside the other.
