@@ -1,4 +1,4 @@
-"""Feedline against torchvision, webdataset, litdata, DALI, FFCV and timm: the same files, cores and work, in turn.
+"""Feedline against torchvision, webdataset, litdata, DALI, FFCV, SPDL and timm, on the same files, cores and work.
 
 The first run installs the peers in an environment of their own and converts the files for them; both are kept. Every
 peer is checked against torchvision and gets its best number of workers; Feedline has its defaults. Linux on x86-64.
@@ -25,6 +25,7 @@ RATIOS = [
     ("training", "Feedline, indexed", "torchvision + Pillow"),
     ("training", "Feedline, indexed", "DALI on the CPU"),
     ("training", "Feedline, indexed", "FFCV (lossy)"),
+    ("training", "Feedline, indexed", "SPDL"),
     ("training", "Feedline, first epoch", "torchvision + Pillow"),
     ("training", "Feedline, first epoch", "DALI on the CPU"),
     ("evaluation", "Feedline, indexed", "torchvision + Pillow"),
@@ -41,7 +42,7 @@ COLUMNS = {
     "megabytes": ("Memory, MB", ",.0f"),
 }
 LIBRARIES = ["feedline", "torch", "torchvision", "pillow", "timm"]
-PEER_LIBRARIES = ["webdataset", "litdata", "nvidia-dali-cuda130", "ffcv"]
+PEER_LIBRARIES = ["webdataset", "litdata", "nvidia-dali-cuda130", "ffcv", "spdl"]
 
 
 def parse() -> argparse.Namespace:

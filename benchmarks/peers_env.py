@@ -8,19 +8,19 @@ import sys
 import venv
 from pathlib import Path
 
-DEBIAN = ["g++", "pkg-config", "libopencv-dev", "libturbojpeg0-dev"]
-PACKAGES = ["nvidia-dali-cuda130==2.4.0", "litdata==0.2.76", "webdataset==1.0.2"]
+DEBIAN = ["g++", "pkg-config", "libopencv-dev", "libturbojpeg0-dev", "ffmpeg"]
+PACKAGES = ["nvidia-dali-cuda130==2.4.0", "litdata==0.2.76", "webdataset==1.0.2", "spdl==0.8.0"]
 FFCV = "ffcv==1.0.2"
 # Named here because FFCV asks for the OpenCV that needs a display's libraries.
 FFCV_NEEDS = ["opencv-python-headless", "numba", "terminaltables", "pytorch_pfn_extras", "fastargs", "assertpy", "tqdm"]
 
 
 def install_system_packages() -> None:
-    tools = shutil.which("pkg-config") and shutil.which("g++")
+    tools = all(map(shutil.which, ["pkg-config", "g++", "ffmpeg"]))
     if tools and subprocess.run(["pkg-config", "--exists", "opencv4", "libturbojpeg"]).returncode == 0:
         return
     if os.geteuid() != 0 or not shutil.which("apt-get"):
-        sys.exit(f"FFCV needs Debian's {', '.join(DEBIAN)}. Install them, or pass --no-peers.")
+        sys.exit(f"FFCV and SPDL need Debian's {', '.join(DEBIAN)}. Install them, or pass --no-peers.")
     for command in ["update"], ["install", "--yes", "--no-install-recommends", *DEBIAN]:
         subprocess.run(["apt-get", *command], stdout=sys.stderr, check=True)
 

@@ -1,4 +1,4 @@
-"""DALI, FFCV, webdataset and litdata, each on its fast path, and the writers of their files.
+"""DALI, FFCV, SPDL, webdataset and litdata, each on its fast path, and the writers of their files.
 
 The arguments are those of loaders.py. A library is imported only in the process that runs it.
 """
@@ -122,6 +122,50 @@ def ffcv(root: Path, work: str, workers: int, endless: bool) -> Any:
         pipelines={"image": image, "label": [decoders.IntDecoder(), F.ToTensor(), F.Squeeze(1)]},
         drop_last=False,
     )
+
+
+def spdl_filters(work: str, width: int, height: int) -> str:
+    """FFmpeg's filters for one image. They crop first, and convert the colours as they resize."""
+    flip = ""
+    across = down = int(min(width, height) * CENTRE)
+    left, top = (width - across) // 2, (height - down) // 2
+    if work == "training":
+        for _ in range(10):
+            area, ratio = width * height * random.uniform(0.08, 1), (4 / 3) ** random.uniform(-1, 1)
+            sides = round((area * ratio) ** 0.5), round((area / ratio) ** 0.5)
+            if 0 < sides[0] <= width and 0 < sides[1] <= height:
+                across, down = sides
+                left, top = random.randint(0, width - across), random.randint(0, height - down)
+                break
+        flip = random.choice(["", ",hflip"])
+    return f"crop={across}:{down}:{left}:{top},scale=224:224:flags=bilinear,format=rgb24{flip}"
+
+
+def spdl(root: Path, work: str, workers: int, endless: bool) -> Iterator[Any]:
+    """As its guide advises: threads, FFmpeg's decoder and filters, and no tensor before the batch is whole.
+
+    Its photos stay channels-last in memory, so it is spared the transposition.
+    """
+    from spdl import io
+    from spdl.pipeline import PipelineBuilder
+
+    torch.set_num_threads(1)  # The pipeline's own threads fill the cores.
+    scale, shift = (torch.from_numpy(each).float().repeat(224, 224, 1) for each in (1 / STD, -MEAN / STD))
+
+    def decode(path: str) -> Any:
+        packets = io.demux_image(path)
+        return io.decode_packets(packets, filter_desc=spdl_filters(work, packets.codec.width, packets.codec.height))
+
+    def load(samples: list[tuple[str, int]]) -> Any:
+        images = io.to_torch(io.convert_frames([decode(path) for path, _ in samples])).float()
+        torch.addcmul(shift, images, scale, out=images)
+        return images.permute(0, 3, 1, 2), torch.tensor([label for _, label in samples])
+
+    source = PipelineBuilder().add_source(shuffled_files(root) * (LAPS if endless else 1))
+    builder = source.aggregate(BATCH_SIZE).pipe(load, concurrency=workers).add_sink(3)
+    pipeline = builder.build(num_threads=workers, max_failures=0)
+    with pipeline.auto_stop():
+        yield from pipeline
 
 
 def write_webdataset(root: Path, work: str, target: Path) -> None:

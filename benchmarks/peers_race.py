@@ -39,6 +39,7 @@ V2 = Peer("torchvision v2, decode_jpeg", loaders.stock_v2, "torchvision")
 DALI = Peer("DALI on the CPU", peers_loaders.dali, "nvidia.dali.plugin.pytorch", threads=True)
 # numba allows no more threads than cores.
 FFCV = Peer("FFCV (lossy)", peers_loaders.ffcv, "ffcv.transforms", (CORES,), peers_loaders.write_ffcv, threads=True)
+SPDL = Peer("SPDL", peers_loaders.spdl, "spdl.io")
 PEERS = {  # the first of each is the reference
     "training": [
         PILLOW,
@@ -47,8 +48,9 @@ PEERS = {  # the first of each is the reference
         Peer("litdata", peers_loaders.litdata, "litdata", write=peers_loaders.write_litdata),
         DALI,
         FFCV,
+        SPDL,
     ],
-    "evaluation": [PILLOW, V2, DALI, FFCV],
+    "evaluation": [PILLOW, V2, DALI, FFCV, SPDL],
     "deit": [Peer("timm in a DataLoader", loaders.stock_mixed, "timm.data")],
     "fashion": [
         replace(PILLOW, candidates=(0, *WORKERS[:2])),
