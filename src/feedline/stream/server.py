@@ -43,6 +43,8 @@ class Server:
     Several URLs are nodes of one cluster, and all are reached with the credentials of the first.
     """
 
+    _owners: list[Node] | None  # Each slot has a node here. Without a cluster there is only one.
+
     def __init__(self, url: str, *other_urls: str, timeout: float) -> None:
         self.address, self.timeout = Address(url), timeout
         self._seeds: list[Node] = [None, *(Address(other).node for other in other_urls)]
@@ -124,7 +126,7 @@ class Server:
 
     def _reset(self) -> None:
         self._idle: defaultdict[Node, deque[Connection]] = defaultdict(deque)
-        self._owners: list[Node] | None = None  # Each slot has a node here. Without a cluster there is only one.
+        self._owners = None
         self._pid: int | None = os.getpid()
 
     def _retry(self, attempt: Callable[[], _Result], timeout: float | None = None) -> _Result:
