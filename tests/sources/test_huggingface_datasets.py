@@ -3,6 +3,7 @@
 import datetime
 
 import datasets
+import numpy as np
 import pytest
 from support.documents import numbered_documents, sequences_in
 from torch.utils.data import ConcatDataset, Subset
@@ -17,6 +18,7 @@ VIEWS = {
     "selected": lambda dataset: dataset.select([50, 3, 9, 4]),
     "shuffled and filtered": lambda dataset: dataset.shuffle(seed=1).filter(lambda row: row["number"] % 3),
     "joined": lambda dataset: datasets.concatenate_datasets([dataset.select([9, 2]), dataset.select(range(20, 30))]),
+    "columns changed": lambda dataset: dataset.remove_columns("labels").add_column("labels", DOCUMENTS),
     "as tensors": lambda dataset: dataset.shuffle(seed=2).with_format("torch"),
     "without labels": lambda dataset: dataset.with_format("numpy", columns=["input_ids"]),
 }
@@ -38,7 +40,7 @@ def test_packing_and_grouping_make_no_rows(view, monkeypatch):
     expected = feedline.Packed(rows, 16)
     grouped = list(feedline.Loader(rows, 4, group_by=[len(row["input_ids"]) for row in rows]).batch_sampler)
     monkeypatch.setattr(datasets.Dataset, "_getitem", None)
-    for source in dataset, ConcatDataset([Subset(dataset, range(2)), Subset(dataset, range(2, len(rows)))]):
+    for source in dataset, ConcatDataset([Subset(dataset, range(2)), Subset(dataset, range(2 - len(rows), 0))]):
         packed = feedline.Packed(source, 16)
         assert sequences_in(packed) == sequences_in(expected)
         assert sequences_in(packed, "labels") == sequences_in(expected, "labels")
@@ -92,3 +94,13 @@ def test_the_fingerprint_never_changes():
 @pytest.mark.parametrize("rows", [0, 1, 63, 65, 1000])
 def test_the_fingerprint_goes_through_every_row_once(rows):
     assert sorted(row for span in datasets_internals._spread(rows) for row in range(*span)) == list(range(rows))
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: Subset(x, range(9)), lambda x: feedline.Mix([x, range(5)])])
+def test_a_state_from_the_release_that_did_not_know_the_dataset_still_loads(wrap):
+    earlier = feedline.Loader(wrap(range(60)), 4, shuffle=True)
+    earlier.skip(2)
+    loader = feedline.Loader(wrap(datasets.Dataset.from_dict({"x": np.arange(60)})), 4, shuffle=True)
+    loader.load_state_dict(earlier.state_dict())
+    assert loader.state_dict()["position"] == 8
+    assert loader.state_dict()["source"] != earlier.state_dict()["source"]

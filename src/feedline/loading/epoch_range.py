@@ -13,7 +13,7 @@ from feedline.loading.sharding import Sharding
 from feedline.ranks.topology import Topology
 from feedline.sampling.order import Indices, Order
 from feedline.sampling.plan import Plan
-from feedline.sources.adapters import reader_for
+from feedline.sources.adapters import fingerprint_for, reader_for
 from feedline.sources.growing import EpochRange, GrowingSource, Subscription, identity_of, reads_once, subscribe
 from feedline.sources.mixtures import pool_of
 from feedline.sources.own_datasets import EpochSeeds
@@ -89,7 +89,7 @@ class FixedEpochs:
         if isinstance(state, Mapping) and type(epoch := state.get("epoch")) is int and epoch >= 0:
             self.seeds.set_epoch(epoch)
         order, reader = self._look()
-        position = read_state(state, order, reader.fingerprint())
+        position = read_state(state, order, fingerprint_for(state, reader))
         self.begin(order, reader)
         return position
 

@@ -83,6 +83,7 @@ def is_list_column(dataset: Any, name: str) -> bool:
 
 def stored_lists(dataset: Any, index: int, names: list[str]) -> dict[str, Any]:
     """Return these columns of one row. Lists are NumPy arrays over the stored bytes."""
+    index = range(len(dataset))[index]  # A Subset may count from the end.
     if dataset._indices is not None:
         index = dataset._indices.fast_slice(index, 1).column(0)[0].as_py()
     row = dataset.data.fast_slice(index, 1)

@@ -134,7 +134,8 @@ def _row_numbers(placements: list[_Placement]) -> Indices:
 
 def _count_within(counts: Indices) -> Indices:
     """Count from 0 up to each of `counts` in turn."""
-    return np.arange(int(counts.sum())) - np.repeat(counts.cumsum() - counts, counts)
+    firsts: Indices = np.repeat(counts.cumsum() - counts, counts)
+    return np.arange(len(firsts)) - firsts
 
 
 def _stable_order(keys: Indices) -> Indices:
