@@ -22,6 +22,7 @@ from support.native import (
     start_python,
     without_pillow,
 )
+from support.seek_hash import digest
 
 from feedline.errors import SampleError
 from feedline.image import seek_cache
@@ -64,24 +65,6 @@ def packs(cache):
 
 def total_size(files):
     return sum(map(os.path.getsize, files))
-
-
-def digest(data, seed=0):
-    """Compute the hash of seek/hash.cpp again, so that a test can forge checksums."""
-    constants = [0x6A09E667F3BCC908, 0xBB67AE8584CAA73B, 0x3C6EF372FE94F82B, 0xA54FF53A5F1D36F1]
-    others = [0x510E527FADE682D1, 0x9B05688C2B3E6C1F, 0x1F83D9ABFB41BD6B, 0x5BE0CD19137E2179]
-
-    def mix(first, second):
-        high, low = divmod(first * second, 2**64)
-        return ((high ^ low) + (first ^ second)) % 2**64
-
-    lanes = [mix(seed ^ constant, other) for constant, other in zip(constants, others, strict=True)]
-    for number, (first, second) in enumerate(struct.iter_unpack("<QQ", data + bytes(64 - len(data) % 64))):
-        lanes[number % 4] = mix(first ^ constants[number % 4], second ^ lanes[number % 4])
-    key, check = len(data), 2**64 - 1 - len(data)
-    for lane, constant, other in zip(lanes, constants, others, strict=True):
-        key, check = mix(key ^ constant, lane ^ other), mix(check ^ other, lane ^ constant)
-    return key, check
 
 
 def test_the_first_epoch_records_and_later_ones_write_nothing(cache, paths, tmp_path):

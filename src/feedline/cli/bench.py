@@ -138,9 +138,10 @@ def _inspect(loader: Loader[Any], race: Race) -> dict[str, Any]:
     work, stats = setup_of(loader).work, loader.stats()
     samples = list(itertools.islice(itertools.chain.from_iterable(race.batches()), _INSPECTED_SAMPLES))
     leaves, images = leaves_of(work.reader), _images(work.reader, samples)
-    work.reader.end_epoch()  # This tries to keep those images' seek points, which shows whether any can be kept.
     own = next((leaf for leaf in leaves if isinstance(leaf, OpaqueReader)), None)
     stores = [leaf.store for leaf in leaves if isinstance(leaf, EncodedImageReader)]
+    for store in stores:
+        store.flush()  # This tries to keep those images' seek points, which shows whether any can be kept.
     unfused = [leaf for leaf in leaves if isinstance(leaf, ImageReader) and leaf.obstacle]
     late = loader.batch_transform if isinstance(loader.batch_transform, _TimedCall) else None
     return {

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from queue import SimpleQueue
+from queue import Queue
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from feedline.errors import WorkerError
 from feedline.runtime.batching import SampleBatcher, name_batch, seed_globals
 from feedline.runtime.collation import attributes, stacker
 from feedline.runtime.failures import Failure
+from feedline.runtime.local_read_ahead import LocalReadAhead
 from feedline.runtime.processes.channel import Channel
 from feedline.runtime.shared_buffers import Sender, SharedBuffers
 from feedline.runtime.work import BatchResult, LoaderFacts
@@ -33,6 +34,8 @@ from feedline.sampling.keys import derive
 from feedline.sampling.order import Order
 from feedline.sampling.plan import Step
 from feedline.sources.adapters import reader_for
+from feedline.sources.protocol import local_finder_of
+from feedline.storage.local_prefetch import LocalBytes, using_local
 from feedline.storage.prefetch import PrefetchedBytes, using_prefetched
 from feedline.util.torch_internals import pose_as_worker
 
@@ -68,7 +71,7 @@ def serve(
     torch.set_num_threads(1)
     _reopen(offsets)
     channel, sender = Channel(end), Sender(shared)
-    inbox: SimpleQueue[bytearray | None] = SimpleQueue()
+    inbox: Queue[bytearray | None] = Queue()
     threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
     source = assignment or inbox.get()
     worker: _Worker | None = None
@@ -85,7 +88,7 @@ def serve(
                 worker = worker or _Worker(source, sender, number, count, step)
                 place = f"sending the batch of {name_batch(step)}"
                 with using_prefetched(prefetched):
-                    channel.send(partial(worker.batch, step), sender)
+                    channel.send(partial(worker.batch, step, _waiting_step(inbox)), sender)
             except Exception as error:
                 channel.send(partial(Failure.of, error, place, f"worker {number}"), sender)
             except BaseException:
@@ -98,6 +101,12 @@ def serve(
         worker.end_epoch()
 
 
+def _waiting_step(inbox: Queue[bytearray | None]) -> Step | None:
+    """Return the step that comes next, if it has arrived. It stays in the inbox."""
+    message = None if inbox.empty() else inbox.queue[0]
+    return None if message is None else pickle.loads(message)[0]
+
+
 def _die_with_parent() -> None:
     """On Linux, SIGIO ends this process when the loader's has gone, even if the user's code holds the GIL."""
     parent = multiprocessing.parent_process()
@@ -107,7 +116,7 @@ def _die_with_parent() -> None:
         fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, fcntl.fcntl(parent.sentinel, fcntl.F_GETFL) | os.O_ASYNC)
 
 
-def _listen(channel: Channel, inbox: SimpleQueue[bytearray | None]) -> None:
+def _listen(channel: Channel, inbox: Queue[bytearray | None]) -> None:
     """Take in requests, and end the process once the loader has gone, even if the user's code is stuck."""
     with contextlib.suppress(EOFError, OSError):
         while True:
@@ -131,6 +140,8 @@ class _Worker:
         if assignment.worker_init_fn is not None:
             assignment.worker_init_fn(number)
         self._reader = reader_for(assignment.dataset)
+        self._read_ahead = LocalReadAhead.if_possible(local_finder_of(self._reader))
+        self._next_bytes: LocalBytes | None = None
         self._batcher = SampleBatcher(
             self._reader,
             assignment.collate_fn,
@@ -144,11 +155,17 @@ class _Worker:
             workers=count,
         )
 
-    def batch(self, step: Step) -> BatchResult:
+    def batch(self, step: Step, following: Step | None) -> BatchResult:
+        local, self._next_bytes = self._next_bytes, None
         if step.epoch != self._epoch:
             self._epoch = step.epoch
             self._reader.begin_epoch(step.epoch)
-        batch = self._batcher.batch(step)
+        if self._read_ahead is not None:
+            local = local or self._read_ahead.start(step.indices)
+            if following is not None and following.epoch == step.epoch:
+                self._next_bytes = self._read_ahead.start(following.indices)
+        with using_local(local):
+            batch = self._batcher.batch(step)
         if step.steps_left < self._count:  # This was the worker's last batch of the epoch.
             self.end_epoch()
         return batch

@@ -17,11 +17,12 @@ from numpy.typing import NDArray
 
 from feedline.errors import ConfigError, warn, whole_number
 from feedline.sampling.permutation import Indices
-from feedline.sources.protocol import Field, Filler, Layout, RangeFinder, Reader, Run, Source, digest
+from feedline.sources.protocol import Field, Filler, Layout, LocalFinder, RangeFinder, Reader, Run, Source, digest
 from feedline.sources.text.documents import Documents, Separator, documents_of
 from feedline.sources.text.files import TokenFiles
 from feedline.sources.text.indexes import integer_dtype
 from feedline.storage import ByteRanges, Storage
+from feedline.storage.local_prefetch import LocalRead
 from feedline.util.timing import READ
 
 _Path = str | os.PathLike[str]
@@ -207,6 +208,9 @@ class TokenReader(Reader):
     def range_finder(self) -> RangeFinder | None:
         return self._ranges if self.files.is_remote else None
 
+    def local_finder(self) -> LocalFinder | None:
+        return None if self.files.is_remote else self._local_reads
+
     def explain(self) -> list[str]:
         kinds = Counter(f"{file.format} ({file.dtype.name})" for file in self.files.files)
         listed = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
@@ -214,6 +218,9 @@ class TokenReader(Reader):
 
     def _ranges(self, indices: Indices) -> list[ByteRanges]:
         return self.files.byte_ranges(map(self.dataset._span, indices.tolist()))
+
+    def _local_reads(self, indices: Indices) -> list[LocalRead]:
+        return self.files.local_reads(map(self.dataset._span, indices.tolist()))
 
 
 class WindowReader(TokenReader):

@@ -16,6 +16,7 @@ from feedline.errors import ConfigError, warn
 from feedline.sources.protocol import digest
 from feedline.sources.text.formats import TOKEN_SUFFIXES, TokenFile, open_token_file
 from feedline.storage import ByteRanges, Storage, StoredObject, shown
+from feedline.storage.local_prefetch import LocalRead, part_of
 from feedline.util.threads import in_order
 
 PARALLEL_REQUESTS = 32
@@ -64,6 +65,11 @@ class TokenFiles:
         ]
         objects = [self.files[number].stored for number in numbers]
         return [ByteRanges(self.storage, objects, *np.array(found, np.int64).reshape(-1, 4).T)]
+
+    def local_reads(self, spans: Iterable[tuple[int, int]]) -> list[LocalRead]:
+        """List the local reads that `read` makes for each span of tokens."""
+        pieces = ((self.files[number].stored, *part) for span in spans for number, *part in self._pieces(*span))
+        return [LocalRead(file.url, part_of(file, first, last)) for file, first, last in pieces if not file.is_remote]
 
     def number_at(self, token: int) -> int:
         """Return the number of the file that holds this token."""
