@@ -22,9 +22,9 @@ from feedline.transformers import Trainer  # instead of: from transformers impor
 
 
 def standard_library(count: int) -> datasets.Dataset:
-    """Each stretch of code between two empty lines is a document."""
+    """Each paragraph of code is a document."""
     paths = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    texts = [part for path in paths for part in path.read_text("utf-8").split("\n\n\n")]
+    texts = [part for path in paths for part in path.read_text("utf-8").split("\n\n")]
     return datasets.Dataset.from_dict({"text": texts[:count]})
 
 
