@@ -2,6 +2,8 @@
 
 import functools
 import io
+import struct
+import zlib
 
 import pytest
 from PIL import Image
@@ -10,7 +12,8 @@ from torchvision import models
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from feedline.image.decoding import InMemory, open_image
+from feedline import FeedlineWarning
+from feedline.image.decoding import InMemory, open_image, open_rgb
 from feedline.image.translate import from_timm, from_torchvision
 from feedline.image.translate.recognize import recognize
 from feedline.image.translate.timm_digests import DIGESTS
@@ -86,3 +89,11 @@ def test_torchvisions_policies_and_magnitudes_can_be_read(policy):
     translation = recognize(policy())
     assert translation.obstacle is None
     assert len(translation.operations[0].options) >= 14
+
+
+def test_the_raw_mode_shows_that_colour_has_16_bits(tmp_path):
+    header, row = struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0), b"\0" + b"\0\xff" * 3
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(row), b"IEND"]
+    framed = (struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks)
+    with pytest.warns(FeedlineWarning, match="comes out black"):
+        open_rgb(InMemory(tmp_path / "dark.png", b"\x89PNG\r\n\x1a\n" + b"".join(framed)))

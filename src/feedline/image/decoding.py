@@ -120,7 +120,8 @@ def open_rgb(file: File, exif: bool = False) -> Image.Image:
     is_deep_grey = image.mode.startswith(("I", "F"))
     rgb = (_to_eight_bits(image) if is_deep_grey else image).convert("RGB")
     # A blank image is rightly black. Of deep colour, Pillow keeps too little to tell.
-    if (is_deep_grey or is_deep_colour) and np.max(rgb) < _DARKEST_WHITE and (not is_deep_grey or np.any(image)):
+    is_dark = (is_deep_grey or is_deep_colour) and to_pixels(rgb).max() < _DARKEST_WHITE
+    if is_dark and (not is_deep_grey or np.asarray(image).any()):
         _warn_of_darkness(file)
     if exif:
         _turn_upright(rgb)
@@ -196,7 +197,7 @@ def _identify(opened: IO[bytes]) -> Image.Image:
             reason = f"it begins like a {name}, but its header is truncated, damaged or unsupported ({error})"
     opened.seek(0)
     if found := format_of(beginning=opened.read(BEGINNING_BYTES)):
-        reason = f"it is {found}"
+        reason = f"{reason}, but {found}"
     raise UnidentifiedImageError(f"cannot identify image file: {reason}")
 
 

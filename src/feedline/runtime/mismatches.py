@@ -36,8 +36,8 @@ def _mismatches(values: Sequence[Any], path: str, attributes: Attributes, depth:
             yield f"{path} is {kind} in row 0 of the batch and {_kind(value)} in row {row}; {remedy}"
     parts = [_parts(value, attributes) for value in values]
     for name in parts[0]:
-        if (row := next((row for row, each in enumerate(parts) if name not in each), None)) is not None:
-            yield f"{path}{name} is in row 0 of the batch and missing from row {row}; {_OWN_COLLATE}"
+        if (lacking := next((row for row, each in enumerate(parts) if name not in each), None)) is not None:
+            yield f"{path}{name} is in row 0 of the batch and missing from row {lacking}; {_OWN_COLLATE}"
         else:
             yield from _mismatches([each[name] for each in parts], path + name, attributes, depth + 1)
     is_numeric = isinstance(first, int | float | torch.Tensor) or (_is_array(first) and first.dtype.kind in "biufc")

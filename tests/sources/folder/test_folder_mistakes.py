@@ -71,5 +71,5 @@ def test_other_formats_are_called_by_their_names(tmp_path):
             ImageFolder(tmp_path / root)
     for contents, name in (b"\0\0\0\x18ftypheic", "HEIF image"), (b"<!DOCTYPE html>", "web page"):
         (tmp_path / "photos/a/0.jpg").write_bytes(contents)
-        with pytest.raises(SampleError, match=f"it is a {name}"):
+        with pytest.raises(SampleError, match=f"but a {name}"):
             ImageFolder(tmp_path / "photos")[0]

@@ -43,7 +43,7 @@ class ImageFolder(Source):
         *,
         classes: Sequence[str] | Mapping[str, int] | None = None,
         labels: Labels | None = None,
-        label_column: str | int | None = None,
+        label_column: int | str | None = None,
         exif: bool = False,
     ) -> None:
         check_callable(transform=transform, target_transform=target_transform)

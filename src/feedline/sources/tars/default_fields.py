@@ -14,8 +14,8 @@ def default_fields(summaries: Sequence[Summary]) -> Fields:
     """Take the members that at least half of the samples have, and warn of whatever that leaves in doubt."""
     sets = _Sets()
     for summary in summaries:
-        for extensions, count in summary.extension_sets or _guessed_sets(summary):
-            sets[tuple(extensions)] += count
+        for names, count in summary.extension_sets or _guessed_sets(summary):
+            sets[tuple(names)] += count
     total, groups, counts = sets.total(), _groups(sets), Counter[Choice]()
     for extensions, count in sets.items():
         counts.update(dict.fromkeys((groups[each] for each in extensions), count))

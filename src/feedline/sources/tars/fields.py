@@ -16,7 +16,7 @@ from feedline.sources.tars.format import WHOLE_NUMBERS, code_of, kind_of, whole_
 
 KEY, URL = "__key__", "__url__"
 
-IMAGES = (*(ending[1:] for ending in IMAGE_ENDINGS), "gif", "pbm", "jp2", "avif", "jfif", "jpe")
+IMAGES = (*(ending[1:] for ending in IMAGE_ENDINGS), "gif", "pbm", "jp2", "avif")
 
 Decoder = Callable[[bytes], Any]
 

@@ -144,7 +144,7 @@ def unpack_manifest(data: bytes) -> list[Summary]:
     try:
         rows, rest = _unpacked(data[len(_MAGIC) :])
         sets = _unpacked(rest.removeprefix(_SETS_MAGIC))[0] if rest else [[]] * len(rows)
-        return [_checked(Summary(*row, own)) for row, own in zip(rows, sets, strict=True)]
+        return [_checked(Summary._make([*row, own])) for row, own in zip(rows, sets, strict=True)]
     except (zlib.error, ValueError, TypeError, RecursionError):
         raise Unreadable("is damaged") from None
 
