@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import signal
 from pathlib import Path
@@ -13,6 +14,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Many tests hand lambdas and patched modules to workers, which only a fork carries. Those of other methods name them.
+if multiprocessing.get_all_start_methods()[0] == "forkserver":
+    multiprocessing.set_start_method("fork", force=True)
 
 
 def pytest_collection_finish():

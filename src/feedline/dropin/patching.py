@@ -20,6 +20,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 from feedline.dropin.counts import ImageCounts
 from feedline.dropin.fetching import FastFetcher, FetchContext, FetchSettings
 from feedline.image.lazy import why_off
+from feedline.runtime.forkserver import ForkserverSetup
 from feedline.runtime.shared_buffers import SharedBuffers
 
 # Another library's iterator may run its workers in a way that the patches do not suit, so it is left alone.
@@ -88,6 +89,7 @@ class _MarkedCollate:
         self.settings = settings
         self.context: FetchContext | None = None
         self.exhausted_sampler: object = None
+        self.setup = ForkserverSetup("FEEDLINE_")  # Other variables stay as torch's own workers would have them.
 
     def __call__(self, samples: Any) -> Any:
         return self.settings.collate_fn(samples)

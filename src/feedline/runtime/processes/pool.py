@@ -16,6 +16,7 @@ from feedline.errors import ConfigError, WorkerError
 from feedline.runtime.batching import BETWEEN_SAMPLES, name_batch
 from feedline.runtime.buffers import Buffers
 from feedline.runtime.failures import Failure
+from feedline.runtime.forkserver import ForkserverSetup
 from feedline.runtime.processes.channel import Channel
 from feedline.runtime.processes.worker import GRACE_SECONDS, Assignment, read_offsets, serve
 from feedline.runtime.shared_buffers import SharedBuffers
@@ -92,8 +93,14 @@ class _WorkerHandle:
         with theirs:
             try:
                 self._process.start()
-            except BaseException:
+            except BaseException as error:
                 self.channel.close()
+                if isinstance(error, EOFError | ConnectionError):
+                    raise WorkerError(
+                        f"Worker {number} could not start, since the process that imports the script for it has ended; "
+                        'put the training under `if __name__ == "__main__":`, or pass multiprocessing_context="fork" '
+                        "or num_workers=0."
+                    ) from error
                 raise
 
     def connect(self, buffers: Buffers) -> None:
@@ -199,7 +206,7 @@ class _PickledAssignment:
                 'use, or pass multiprocessing_context="fork" or num_workers=0.'
             ) from error
         self.contents = stream.getvalue()
-        return type(None), ()
+        return ForkserverSetup().__reduce__()
 
 
 class _FrugalPickler(ForkingPickler):
