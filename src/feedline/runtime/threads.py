@@ -89,8 +89,8 @@ class Threads(InProcess):
         runs_per_batch = -(-work.batch_size // self._run_length)
         self.depth = max(work.prefetch_factor, -(-work.prefetch_factor * work.workers // runs_per_batch))
         self.outlives_epoch = work.filler.is_constant
-        # A local file may be rewritten between epochs, so it is never read before its epoch is asked for.
-        self.reads_across_epochs = work.filler.is_constant and local_finder_of(work.reader) is None
+        # A file may be rewritten between epochs, so it is never read before its epoch is asked for.
+        self.reads_across_epochs = work.filler.is_constant and work.filler.in_memory
         self._runs: SimpleQueue[tuple[_BatchJob, int] | None] = SimpleQueue()
         self._closed = False
         self._threads = [

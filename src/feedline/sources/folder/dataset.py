@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torchvision.datasets.folder import default_loader, pil_loader
 
 from feedline.errors import ConfigError, SampleError, warn, whole_number
 from feedline.image.decoding import open_rgb
@@ -24,6 +25,7 @@ from feedline.util.threads import cached_property
 
 _log = logging.getLogger("feedline")
 _FILES_LOOKED_AT = 9
+_TORCHVISIONS_HOOKS = {"find_classes": "pass classes=", "make_dataset": "pass labels="}
 
 
 class ImageFolder(Source):
@@ -63,6 +65,12 @@ class ImageFolder(Source):
             label_column = whole_number("label_column", label_column)
         if os.path.isfile(self.root) and (found := format_of(self.root)):
             raise ConfigError(f"root={self.root!r} is not a folder but {found}.")
+        for method, remedy in _TORCHVISIONS_HOOKS.items():
+            if classes is None and labels is None and hasattr(type(self), method):
+                raise ConfigError(
+                    f"{type(self).__name__}.{method} would never be called by feedline.ImageFolder; {remedy}, or "
+                    "subclass torchvision's ImageFolder, which a Loader reads as quickly."
+                )
         given = None if classes is None else class_map(classes)
         tree, kept = scan_with_cache(self.root)
         self._listing, self.class_to_idx, self._skipped, warnings, origin = (
@@ -102,8 +110,9 @@ class ImageFolder(Source):
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         path, label = self._listing[index]
+        loader = getattr(self, "loader", None)  # As in torchvision, a script may assign one.
         try:
-            image = open_rgb(path, self.exif)
+            image = open_rgb(path, self.exif) if loader in (None, default_loader, pil_loader) else loader(path)
         except Exception as error:
             raise SampleError(f"Cannot load {path}: {error}") from error
         return (
@@ -156,7 +165,7 @@ class ImageFileReader(EncodedImageReader):
     def file(self, index: int) -> str:
         return self.listing.paths[index]
 
-    file_name = file
+    file_name = _local_path = file
 
     def _usual_bytes_unless_jpeg(self) -> int | None:
         paths = [self.file(len(self.listing) * part // _FILES_LOOKED_AT) for part in range(_FILES_LOOKED_AT)]
