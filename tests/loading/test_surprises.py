@@ -5,7 +5,7 @@ import torch
 from support.common import augment, ids, listed
 from support.user_code import Calls, draws
 from torch.utils import data
-from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+from torchdata.stateful_dataloader.sampler import RandomSampler, StatefulDistributedSampler
 from torchvision import transforms as T
 
 import feedline
@@ -120,6 +120,11 @@ def test_listed_indices_are_read_as_their_subset(kind):
     assert shown == [int(value) for batch in first for value in batch]
     with pytest.raises(feedline.StateError, match="order was"):
         Loader(dataset, 2, sampler=kind(indices[::-1]), **options).load_state_dict(loader.state_dict())
+
+
+def test_a_refused_sampler_with_a_known_name_is_called_by_its_module():
+    with pytest.raises(feedline.ConfigError, match=r"sampler=torchdata\S+RandomSampler cannot.*feedline.DataLoader"):
+        ids(8, 2, sampler=RandomSampler(range(8)))
 
 
 def test_a_batch_sampler_and_torchdatas_sampler_are_read():

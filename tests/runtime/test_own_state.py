@@ -19,6 +19,7 @@ from torch.utils import data
 
 import feedline
 from feedline import Loader
+from feedline.runtime.own_code.search import search
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="samples are read twice only on Linux")
 MODULE_GENERATOR = np.random.default_rng()
@@ -75,7 +76,8 @@ def test_own_generators_are_keyed_by_position(wrap):
 
 
 @pytest.mark.slow
-def test_own_generators_are_keyed_in_spawned_workers():
+def test_own_generators_are_keyed_in_spawned_workers_whose_start_is_no_stall(monkeypatch):
+    monkeypatch.setattr("feedline.runtime.work._STALL_SECONDS", 2)
     spawned = Loader(OwnGenerators(), 4, num_workers=1, multiprocessing_context="spawn")
     assert listed(spawned) == listed(Loader(OwnGenerators(), 4, num_workers=0))
 
@@ -128,6 +130,7 @@ class Keeps:
     def __init__(self, read):
         self.read, self.count, self.cache, self.table = read, 0, {}, torch.zeros(8, 2)
         self.numbers, self.generator = iter(range(1000)), None
+        self.array, self.records = np.ones((8, 50, 50)), [{"x": np.ones(2)} for _ in range(8)]
 
     def __len__(self):
         return 8
@@ -151,6 +154,12 @@ def makes_a_generator_late(self, index):
     return self.generator.random()
 
 
+def stores_its_result(self, index):
+    record = self.records[index]
+    record["x"] = record["x"] / 255
+    return record
+
+
 def caches(self, index):
     self.count += 1
     print("reading", index)
@@ -167,6 +176,8 @@ def caches(self, index):
         makes_a_generator_late,
         lambda self, index: self.table[index].add_(1),
         lambda self, index: next(self.numbers),
+        lambda self, index: np.divide(self.array[index], 255, out=self.array[index]),
+        stores_its_result,
     ],
 )
 def test_samples_that_depend_on_earlier_reads_are_reported_once(read, workers):
@@ -193,6 +204,16 @@ def test_a_cache_is_no_such_state_and_the_check_leaves_no_trace(workers, tmp_pat
         list(Loader(dataset, 4, num_workers=workers, multiprocessing_context="fork"))
     assert (caching.count, (tmp_path / "log").read_text(), shared.value) == (0 if workers else 8, "x" * 8, 8)
     assert eventually(lambda: running() <= before)
+
+
+def test_only_the_users_code_in_a_hugging_face_dataset_is_searched():
+    import datasets
+
+    plain, noise = datasets.Dataset.from_dict({"x": [1, 2]}).with_format("torch"), random.Random()
+    assert not search(plain).has_own_code
+    held = search(plain.with_transform(lambda rows: {"x": [noise.random()]}))
+    assert held.has_own_code
+    assert [each for each in held.objects.values() if isinstance(each, random.Random)] == [noise]
 
 
 @linux_only

@@ -32,6 +32,8 @@ OR_DROP_IN = "use feedline.DataLoader, which takes all that torch's does"
 def check_sampler(sampler: Any) -> None:
     if sampler is not None and type(sampler) not in _KNOWN + _LISTS and not is_distributed(sampler):
         name = type(sampler).__name__
+        if any(name == kind.__name__ for kind in _KNOWN):
+            name = f"{type(sampler).__module__}.{name}"
         raise ConfigError(
             f"sampler={name} cannot be used: Loader computes the order itself, and reads only torch's own "
             f"{', '.join(kind.__name__ for kind in _KNOWN)}. Instead, {_INSTEAD.get(name, _OTHERWISE)}, or "

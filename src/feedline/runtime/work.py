@@ -25,6 +25,7 @@ from feedline.util.timing import Costs
 
 _TRIVIAL_BYTES = 1 << 20
 _STALL_SECONDS = 30.0
+_START_SECONDS = 300.0  # A worker that is not forked imports torch first, which is slow on a cluster's file system.
 
 
 class KeyedTransform(Protocol):
@@ -147,11 +148,13 @@ class BatchPromise:
         self._result, self._error = result, error
         self._ready.release()
 
-    def future(self, work: Work, stuck_on: Callable[[], str]) -> BatchFuture:
-        """`stuck_on` names the sample to blame for a stall."""
-        return BatchFuture(lambda: self._wait(work, stuck_on), lambda: self._result)
+    def future(
+        self, work: Work, stuck_on: Callable[[], str], is_starting: Callable[[], bool] = lambda: False
+    ) -> BatchFuture:
+        """`stuck_on` names the sample to blame for a stall. A worker that `is_starting` gets more time."""
+        return BatchFuture(lambda: self._wait(work, stuck_on, is_starting), lambda: self._result)
 
-    def _wait(self, work: Work, stuck_on: Callable[[], str]) -> BatchResult:
+    def _wait(self, work: Work, stuck_on: Callable[[], str], is_starting: Callable[[], bool]) -> BatchResult:
         since = now = time.monotonic()
         deadline, sample = now + (work.timeout or float("inf")), None
         while not self._ready.acquire(timeout=min(deadline - now, _STALL_SECONDS / 30)):
@@ -163,7 +166,7 @@ class BatchPromise:
                 )
             if sample != earlier:
                 since = now
-            elif now - since >= _STALL_SECONDS:
+            elif now - since >= (_START_SECONDS if is_starting() else _STALL_SECONDS):
                 work.facts.note(
                     "stall", f"Still waiting for {sample} after {now - since:.0f} s; {_stall_remedy(work)}."
                 )

@@ -22,9 +22,11 @@ from feedline.util.torch_internals import edit_count
 
 _MOST_OBJECTS = 3000
 _LONGEST_CONTAINER = 64  # A longer list or dict holds data, and not settings.
+_VALUES_COMPARED = 1000
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 _CONTAINERS = (list, tuple, dict, deque)
 _LIBRARIES = sys.stdlib_module_names | {"feedline", "torch", "torchvision", "numpy", "PIL"}
+_LIBRARIES_IF_INSTALLED = ("datasets", "pyarrow")  # Many projects have a module called `datasets` of their own.
 _LINKS = (socket.socket, threading.Thread, queue.Queue, queue.SimpleQueue, Executor)
 _LINK_PACKAGES = ("multiprocessing", "subprocess", "redis", "zmq", "grpc")
 
@@ -38,6 +40,17 @@ class Held(NamedTuple):
 
     def has_iterator(self) -> bool:
         return any(hasattr(type(each), "__next__") and not _is(each, io.IOBase) for each in self.objects.values())
+
+    def stored(self, index: int, length: int) -> list[Any]:
+        """Summarise one sample's entry in each list or array of `length` entries, so that an edit in place shows."""
+        summary = []
+        for value in self.objects.values():
+            if (type(value) is list and len(value) == length) or (_is_editable(value) and value.shape[:1] == (length,)):
+                entry = search(value[index : index + 1])
+                arrays = filter(_is_editable, entry.objects.values())
+                summary += entry.summary
+                summary += [each.flat[:: each.size // _VALUES_COMPARED + 1].tobytes() for each in arrays]
+        return summary
 
     def reaches_outside(self) -> bool:
         """Tell whether a forked copy could use up or change something that the original sees too."""
@@ -57,7 +70,7 @@ def search(root: Any) -> Held:
             summary.append(next(kind for kind in (*_CONTAINERS, set) if _is(value, kind)).__len__(value))
         elif _is(value, torch.Tensor):
             summary.append(edit_count(value))
-        has_own_code = has_own_code or _package_of(value if _is(value, FunctionType) else type(value)) not in _LIBRARIES
+        has_own_code = has_own_code or not _is_library(_package_of(value if _is(value, FunctionType) else type(value)))
         for name, part in _parts(value, home):
             if type(part) in _PLAIN:
                 summary.append(part)
@@ -139,8 +152,20 @@ def _function_parts(function: FunctionType, home: str) -> Iterator[tuple[str, An
 def _is_own(code: Any, home: str) -> bool:
     """Tell whether a class, function or module is the user's: not installed, or from the package that was asked for."""
     package = _package_of(code)
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package not in _LIBRARIES and (package == home or "-packages" not in file)
+    return not _is_library(package) and (package == home or not _is_installed(package))
+
+
+def _is_library(package: str) -> bool:
+    """Tell whether the package's datasets and transforms are known to keep no state."""
+    return package in _LIBRARIES or (package in _LIBRARIES_IF_INSTALLED and _is_installed(package))
+
+
+def _is_installed(package: str) -> bool:
+    return "-packages" in (getattr(sys.modules.get(package), "__file__", None) or "")
+
+
+def _is_editable(value: Any) -> bool:
+    return type(value) is np.ndarray and value.flags.writeable
 
 
 def _package_of(code: Any) -> str:

@@ -24,14 +24,17 @@ class HistoryWatch:
         self._reader, self._generators, self._seed_globals, self._workers = reader, generators, seed_globals, workers
         self._rereading: Rereading | None = None
         self._is_first = True
+        self._stored_before: list[Any] = []
 
     def before(self, step: Step) -> None:
         if self._is_first and self._workers:
             self._start(step)
+        elif self._is_first:
+            self._stored_before = self._stored(step)
 
     def after(self, step: Step) -> str | None:
         """Return the warning, "" if there is nothing to warn of, or None until that is known."""
-        if self._is_first and not self._workers and self._parts(step) and self._generators.have_changed():
+        if self._is_first and not self._workers and self._has_changed(step):
             self._start(step)
         self._is_first = False
         if self._rereading is None:
@@ -49,6 +52,17 @@ class HistoryWatch:
         rereading, self._rereading = self._rereading, None
         if rereading is not None:
             rereading.close()
+
+    def _has_changed(self, step: Step) -> bool:
+        if not self._parts(step):
+            return False
+        return self._generators.have_changed() or self._stored(step) != self._stored_before
+
+    def _stored(self, step: Step) -> list[Any]:
+        parts = self._parts(step).items()
+        return [
+            self._generators.of(leaf).held.stored(indices[0], len(leaf.dataset)) for leaf, indices in parts if indices
+        ]
 
     def _start(self, step: Step) -> None:
         datasets: list[Reads] = []

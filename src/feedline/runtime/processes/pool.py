@@ -82,6 +82,7 @@ class _WorkerHandle:
     ) -> None:
         self._work, self._number, self._progress = work, number, assignment.progress
         self._shared = shared
+        self._is_up = context.get_start_method() == "fork"
         self._expected: SimpleQueue[tuple[Step, BatchPromise] | None] = SimpleQueue()
         self._outbox: SimpleQueue[bytes | PrefetchedBytes | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -117,7 +118,7 @@ class _WorkerHandle:
         self._outbox.put(pickle.dumps((step, prefetched is not None), pickle.HIGHEST_PROTOCOL))
         if prefetched is not None:
             self._outbox.put(prefetched)
-        return promise.future(self._work, lambda: self._busy_with(step, prefetched))
+        return promise.future(self._work, lambda: self._busy_with(step, prefetched), self._is_starting)
 
     def end(self, deadline: float) -> None:
         self._expected.put(None)
@@ -151,6 +152,7 @@ class _WorkerHandle:
         while (expected := self._expected.get()) is not None:
             step, promise = expected
             promise.settle(*self._answer(step, buffers))
+            self._is_up = True
             del expected, promise  # Otherwise an idle thread would hold on to a batch.
 
     def _answer(self, step: Step, buffers: Buffers) -> tuple[BatchResult | None, BaseException | None]:
@@ -178,6 +180,9 @@ class _WorkerHandle:
             else "see what it printed, or use num_workers=0 to debug it"
         )
         return WorkerError(f"Worker {self._number} {how} while working on {self._busy_with(step)}; {remedy}.")
+
+    def _is_starting(self) -> bool:
+        return not self._is_up and self._progress[self._number] == BETWEEN_SAMPLES
 
     def _busy_with(self, step: Step, prefetched: PrefetchedBytes | None = None) -> str:
         stalled = None if prefetched is None else prefetched.stalled_sample()
