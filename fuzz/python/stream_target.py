@@ -35,6 +35,9 @@ class _Server:
     def with_connection(self, key, exchange):
         return exchange(self)
 
+    def has_moved(self, key):
+        return False
+
     def send(self, commands, packed):
         ranges = [command.split(b"\r\n")[-4::2] for command in packed.split(b"*4\r\n$8\r\nGETRANGE")[1:]]
         self.read = iter([self._page[int(low) : int(high) + 1] for low, high in ranges] + self._closing).__next__
