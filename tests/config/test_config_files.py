@@ -107,11 +107,11 @@ def test_other_spellings_mean_the_same(clean, typed):
     assert_is_the_sample(load(YAML.replace(clean, typed)))
 
 
-def test_mappings_and_paths_are_read_too():
+@pytest.mark.parametrize("form", [lambda config: config, OmegaConf.create, lambda config: Path("~/c.yaml")])
+def test_mappings_and_paths_are_read_too(form):
     config = yaml.safe_load(YAML)
     Path("c.yaml").write_text(YAML)
-    for source in config, OmegaConf.create(config), Path("~/c.yaml"):
-        assert_is_the_sample(feedline.from_config(source))
+    assert_is_the_sample(feedline.from_config(form(config)))
     assert config == yaml.safe_load(YAML)
 
 
@@ -264,3 +264,13 @@ def test_many_plain_interpolations_are_within_the_limit(monkeypatch):
     monkeypatch.setattr("feedline.config.omegaconf_internals._SPARE_STEPS", 5)
     text = "seed: 3\nbatch_size: 50\ndataset: {_target_: feedline.Arrays, _args_: [[" + "'${seed}', " * 50 + "]]}"
     assert next(iter(load(text))).tolist() == [3] * 50
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [(b"PK\3\4\x14\0\xff", "a zip archive; pass a YAML"), (b"version https://git-lfs.github.com", "git lfs pull")],
+)
+def test_a_file_that_is_no_config_is_called_by_its_name(tmp_path, contents, message):
+    (tmp_path / "run.yaml").write_bytes(contents)
+    with pytest.raises(feedline.ConfigError, match=message):
+        feedline.from_config(tmp_path / "run.yaml")

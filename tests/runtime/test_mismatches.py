@@ -38,6 +38,11 @@ def batch_of(samples):
         ([(1, np.array(["a"]))] * 2, r"sample\[1\] is an array of <U1, which cannot be batched"),
         ([scipy.sparse.identity(2, format="csr")[0]] * 2, "a csr_matrix, which cannot be batched"),
         ([uuid.UUID(int=1)] * 2, "a UUID, which cannot be batched"),
+        ([{"hash": 1}, {"hash": 2**63}], r"\['hash'\] in row 1 .* does not fit in int64"),
+        ([(0, np.zeros(2)[::-1])] * 2, r"sample\[1\] in row 0 .* flipped"),
+        ([np.zeros(2, ">f4")] * 2, "byte order; return array.astype"),
+        ([torch.zeros(2), np.zeros(2)], "row 1 of the batch is a NumPy array, and a tensor in row 0"),
+        ([{"day": np.datetime64("2020")}] * 2, r"\['day'\] in row 0 of the batch is a datetime64"),
         ([Fraction(1, 2)] * 2, "a Fraction, which cannot be batched"),
     ],
 )
@@ -55,3 +60,5 @@ def test_text_may_be_missing_in_any_row(texts):
 def test_a_key_that_the_first_sample_lacks_is_not_dropped_in_silence():
     with pytest.warns(FeedlineWarning, match="key 'b'.*collate_fn"):
         assert list(batch_of([(0, {"a": 1}), (0, {"a": 1, "b": 2})])[1]) == ["a"]
+    with pytest.warns(FeedlineWarning, match="key 'c'"):
+        assert list(batch_of([{"boxes": [{"a": 1}]}, {"boxes": [{"a": 1, "c": 2}]}])["boxes"][0]) == ["a"]

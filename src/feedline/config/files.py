@@ -12,6 +12,7 @@ import yaml
 
 from feedline.config.document import MAX_DEPTH, TOO_DEEP, Keys, Location, Mark, check_size
 from feedline.errors import ConfigError
+from feedline.util.formats import format_of
 from feedline.util.text import NotText, decode
 
 if sys.version_info >= (3, 11):
@@ -53,6 +54,10 @@ def _read_text(location: Location) -> str:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise location.error(f"cannot read it ({reason}); pass the path of a YAML, JSON or TOML file.") from None
+    # A format with an ending of its own is binary, and a config's text may begin like one by chance.
+    if (found := format_of(beginning=data)) and (b"\0" in data or not found.endings):
+        remedy = "pass a YAML, JSON or TOML file" if found.endings else found.remedy
+        raise location.error(f"this is {found.name}; {remedy}.")
     if len(data) > _MAX_BYTES:
         raise location.error(f"it is over {_MAX_BYTES >> 20} MiB; pass a config file, not data.")
     try:

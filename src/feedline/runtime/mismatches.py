@@ -44,6 +44,27 @@ def _mismatches(values: Sequence[Any], path: str, attributes: Attributes, depth:
     if not (is_numeric or parts[0] or first is None or isinstance(first, Mapping | Sequence | np.generic)):
         name = f"an array of {first.dtype}" if _is_array(first) else kind
         yield f"{path} is {name}, which cannot be batched; make it a tensor, a number or text, or pass a collate_fn"
+    for row, value in enumerate(values):
+        if flaw := _flaw(value, first):
+            yield f"{path} in row {row} of the batch is {flaw}"
+
+
+def _flaw(value: Any, first: Any) -> str | None:
+    """Say why torch cannot make a tensor of a value that has the right shape."""
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        return f"a whole number that does not fit in int64; {_OWN_COLLATE}"
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return f"a {type(value).__name__}; make it a number or text, or pass a collate_fn"
+    if not isinstance(value, np.ndarray):
+        return None
+    if isinstance(first, torch.Tensor):
+        return "a NumPy array, and a tensor in row 0; give every sample the same type, or pass a collate_fn"
+    if not value.dtype.isnative or any(stride < 0 for stride in value.strides):
+        return (
+            "an array that is flipped or has another machine's byte order; return "
+            "array.astype(array.dtype.newbyteorder('='), order='C'), or pass a collate_fn"
+        )
+    return None
 
 
 def _is_array(value: Any) -> bool:
@@ -76,8 +97,14 @@ def warn_of_dropped_keys(values: Sequence[Any]) -> None:
             f"Only some samples have the key {key!r}, so a batch whose first sample lacks it is left without it; give "
             "every sample the same keys, or pass a collate_fn."
         )
-    for key, part in (
-        first.items() if isinstance(first, Mapping) else enumerate(first) if isinstance(first, tuple) else ()
-    ):
-        if isinstance(part, Mapping | tuple):
-            warn_of_dropped_keys([value[key] for value in values])
+    if _may_hold_keys(first):
+        for key, part in first.items() if isinstance(first, Mapping) else enumerate(first):
+            if _may_hold_keys(part):
+                warn_of_dropped_keys([value[key] for value in values])
+
+
+def _may_hold_keys(value: Any) -> bool:
+    """A list may be thousands of numbers, so only its last item is looked at."""
+    if isinstance(value, list):
+        return bool(value) and isinstance(value[-1], Mapping)
+    return isinstance(value, Mapping | tuple)

@@ -62,6 +62,13 @@ _FORMATS = (
     Format("a video", _OWN_DATASET, (".mp4", ".mov", ".avi", ".mkv", ".webm"), rb".{4}ftyp(isom|mp4|qt)"),
 )
 
+# These are images too, although torchvision's folders skip them.
+OTHER_PHOTO_ENDINGS = (
+    *(".jfif", ".jpe", ".avif", ".heic", ".heif", ".jxl", ".gif", ".jp2", ".pbm", ".pnm", ".tga"),
+    *(".jif", ".pjpeg", ".jpg_large", ".mpo", ".hif", ".j2k", ".apng"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".dcm", ".exr"),
+)
+
 BEGINNING_BYTES = 512  # This much of a file is enough to tell its format.
 
 

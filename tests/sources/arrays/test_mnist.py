@@ -77,7 +77,7 @@ def header(*shape):
 
 MALFORMED = {
     "empty": (lambda: b"", "within its header"),
-    "a web page": (lambda: b"<html>Not found, sorry</html>", "begins with 3c68746d"),
+    "a web page": (lambda: b"<html>Not found, sorry</html>", "it is a web page"),
     "cut": (lambda: IMAGES[:-1], "too short"),
     "too long": (lambda: IMAGES + b"\0", "goes on"),
     "absurd": (lambda: header(29, 2**32 - 1, 2**32 - 1), "1 GiB"),

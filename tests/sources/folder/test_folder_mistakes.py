@@ -21,6 +21,7 @@ ON_MACOS = unicodedata.normalize("NFD", "café")
         ("images/0.jpg val_annotations.txt", "only class is 'images'.*labels=FILE"),
         ("faces/0.jpg labels.csv", "only class is 'faces'"),
         ("train2017/0.jpg val2017/0.jpg", "look like splits"),
+        ("seg_pred/0.jpg seg_test/a/0.jpg seg_train/a/0.jpg", "'seg_test', 'seg_train' look like splits"),
         ("images/0.jpg masks/0.png", "look like kinds of file"),
         (f"café/0.jpg {ON_MACOS}/0.jpg", "accents stored differently"),
     ],
@@ -69,7 +70,28 @@ def test_other_formats_are_called_by_their_names(tmp_path):
     for root in "set", "set/cats.zip":
         with pytest.raises(ConfigError, match="a zip archive; unpack"):
             ImageFolder(tmp_path / root)
+    with pytest.raises(ConfigError, match=r"is a URL.*feedline\.Tars"):
+        ImageFolder("s3://bucket/train")
     for contents, name in (b"\0\0\0\x18ftypheic", "HEIF image"), (b"<!DOCTYPE html>", "web page"):
         (tmp_path / "photos/a/0.jpg").write_bytes(contents)
         with pytest.raises(SampleError, match=f"but a {name}"):
             ImageFolder(tmp_path / "photos")[0]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "doubt"),
+    [
+        ("file,label,true_label", "p{n}.jpg,{third},{half}", "'true_label' also looks like labels"),
+        ("file,label,class_name", "p{n}.jpg,{half},{split}", None),
+        ("file,kfold", "p{n}.jpg,{third}", "does not suggest classes"),
+        ("", "p{n}.jpg {split}", "look like splits"),
+        ("", "{n} p{n}.jpg", "only counts the rows"),
+        ("", "{third} p{n}.jpg", None),
+    ],
+)
+def test_a_column_that_may_hold_no_labels_is_warned_of(tmp_path, recwarn, header, row, doubt):
+    touch(tmp_path, *(f"set/p{n}.jpg" for n in range(6)))
+    rows = (row.format(n=n, half=n % 2, third=n % 3, split=("train", "test")[n % 2]) for n in range(6))
+    (tmp_path / "labels.txt").write_text("\n".join([header, *rows]))
+    ImageFolder(tmp_path / "set", labels=tmp_path / "labels.txt")
+    assert [doubt in str(each.message) for each in recwarn] == [True] * bool(doubt)

@@ -191,6 +191,15 @@ def test_text_loses_its_byte_order_mark_and_a_legacy_encoding_has_a_way_out(tmp_
         Tars(path)[1]
 
 
+def test_photos_that_are_not_opened_for_their_ending_are_warned_of(tmp_path):
+    path = write_tar(tmp_path / "0.tar", {"a.jfif": jpeg(0), "a.cls": 1})
+    with pytest.warns(FeedlineWarning, match="'jfif' are not opened as images.*decode="):
+        assert Tars(path)[0]["jfif"] == jpeg(0)
+    opened = Tars(path, fields=("jfif", "cls"), decode={"jfif": lambda data: Image.open(io.BytesIO(data))})
+    assert opened[0][0].format == "JPEG"
+    assert Tars(write_tar(tmp_path / "1.tar", {"a.jpg": jpeg(0), "a.heic": "original", "a.cls": 3}))[0][1] == 3
+
+
 def test_other_formats_are_called_by_their_names(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr("0.jpg", jpeg(0))
@@ -198,6 +207,8 @@ def test_other_formats_are_called_by_their_names(tmp_path):
         ("b.tar", (tmp_path / "a.zip").read_bytes(), "a zip archive; unpack"),
         ("c.tar", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("d.tar", b"<!DOCTYPE html>" * 99, "a web page"),
+        ("f.jsonl", b'{"text": "a"}\n' * 99, "text; leave it out"),
+        ("g.jpg", jpeg(0), "an image; .*ImageFolder"),
         ("e.tfrecord-00000-of-00008", bytes(range(256)) * 4, "a TFRecord file"),
     ]:
         (tmp_path / name).write_bytes(contents)

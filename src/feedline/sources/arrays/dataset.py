@@ -1,5 +1,6 @@
 """`Arrays`, and the readers that gather rows for it, for `TensorDataset`, and for MNIST and CIFAR."""
 
+import itertools
 import operator
 from collections.abc import MutableSequence, Sequence
 from dataclasses import replace
@@ -11,14 +12,17 @@ from numpy.typing import NDArray
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, warn
 from feedline.image.decoding import to_image
+from feedline.image.random_geometry import random_geometry_in
 from feedline.image.translate.from_torchvision import is_altered
 from feedline.image.translate.recognize import Transform, Translation, check_callable, flatten, name_of, recognize
 from feedline.sources.arrays.columns import Array, Column, FileView, file_behind, fingerprint_of
 from feedline.sources.arrays.transforms import Arithmetic, Form, arithmetic_for, form_for, in_form, row_of
 from feedline.sources.images import ImageReader, as_bits
 from feedline.sources.protocol import Filler, Layout, Reader, Run, Source
+
+_MOST_CHANNELS = 4
 
 
 class Arrays(Source):
@@ -35,6 +39,7 @@ class Arrays(Source):
         self._files = {file_behind(array) for array in self.arrays}
         self.transform = transform
         check_lengths(self.arrays)
+        _warn_if_left_behind(self.arrays, transform)
 
     def __len__(self) -> int:
         return len(self.arrays[0])
@@ -71,6 +76,18 @@ def check_lengths(arrays: tuple[Array, ...]) -> None:
     lengths = [len(array) for array in arrays]
     if len(set(lengths)) > 1:
         raise ConfigError(f"The arrays have lengths {lengths}; each needs one row per sample, so make them equal.")
+
+
+def _warn_if_left_behind(arrays: tuple[Array, ...], transform: Transform | None) -> None:
+    """Warn if `transform` moves the images at random, and another array has their height and width."""
+    sides = [{pair for pair in itertools.pairwise(each.shape[1:]) if min(pair) > _MOST_CHANNELS} for each in arrays]
+    beside = [number for number in range(1, len(arrays)) if sides[number] & sides[0]]
+    if beside and (step := random_geometry_in(transform)):
+        warn(
+            f"{step} in transform= moves the images of array 0 and not array {beside[0]}, which has their height and "
+            "width, so the two no longer fit; to move both, call torchvision's v2 transforms on them in a dataset "
+            "class of your own."
+        )
 
 
 def _checked(number: int, array: Any) -> Array:

@@ -29,6 +29,7 @@ from feedline.image.translate.recognize import Transform, check_callable
 from feedline.sources.arrays.dataset import labelled_reader
 from feedline.sources.protocol import Reader, Source
 from feedline.util.files import atomic_write, draft_pattern, locked, remove
+from feedline.util.formats import BEGINNING_BYTES, format_of
 
 # The two datasets name their files alike, so only the first labels show which one a folder holds.
 _FIRST_LABELS = {
@@ -171,6 +172,8 @@ def _parse_idx(file: io.BufferedIOBase, dimensions: int, count: int | None, most
     if len(header) < 4 + 4 * dimensions:
         raise ValueError("it ends within its header")
     if header[:4] != magic:
+        if found := format_of(beginning=header + file.read(BEGINNING_BYTES)):
+            raise ValueError(f"it is {found.name}")
         raise ValueError(f"it begins with {header[:4].hex()} instead of {magic.hex()}")
     shape = struct.unpack(f">{dimensions}I", header[4:])
     size, claim = math.prod(shape), f"its header gives the shape {shape}"

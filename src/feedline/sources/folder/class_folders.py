@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from feedline.errors import ConfigError
+from feedline.sources.folder.columns import SPLIT
 from feedline.sources.folder.file_names import composed
 from feedline.sources.folder.labels import Labelled, photos_with_other_endings
 from feedline.sources.folder.listing import Listing, Skipped, some
@@ -16,9 +17,6 @@ from feedline.util.formats import first_known
 
 # At most this many hidden folders are searched, since one may hold a file server's snapshots of everything.
 _MOST_PEEKS = 300
-_SPLIT = re.compile(
-    r"(.*[-_ ])?(train(ing)?|val(id|idation)?|test(ing)?|eval|dev)([-_ ]?(set|data|images|[0-9]+))?", re.IGNORECASE
-)
 _NOT_A_CLASS = re.compile(r"(jpeg)?images?|imgs?|masks?|labels|annotations", re.IGNORECASE)
 
 
@@ -79,18 +77,17 @@ def _unlikely_classes(tree: Tree, filled: list[str]) -> list[str]:
     """Return a warning if the folders with images seem to be no classes. One plain folder is usual without labels."""
     names = sorted({path.partition(os.sep)[0] for path in filled})
     tables = [name for name in unpacked(tree.directories[""].others) if name.lower().endswith((".csv", ".tsv"))]
-    if len(names) == 1 and (
-        len(filled) > 1 or tables or _NOT_A_CLASS.fullmatch(names[0]) or _SPLIT.fullmatch(names[0])
-    ):
+    if len(names) == 1 and (len(filled) > 1 or tables or _NOT_A_CLASS.fullmatch(names[0]) or SPLIT.fullmatch(names[0])):
         deeper = f"name {os.path.commonpath(filled)!r} as the root" if len(filled) > 1 else "pass labels=FILE"
         return [
             f"The only class is {names[0]!r}, so every image has the same label; {deeper}, or pass "
             f"classes={names!r} if that is meant."
         ]
-    for pattern, kind in (_SPLIT, "splits"), (_NOT_A_CLASS, "kinds of file"):
-        if all(map(pattern.fullmatch, names)):
+    for pattern, kind in (SPLIT, "splits"), (_NOT_A_CLASS, "kinds of file"):
+        # A download often has one more folder, of images to predict on. One name alone may be a class, like 'train'.
+        if len(found := list(filter(pattern.fullmatch, names))) >= max(2, len(names) - 1):
             return [
-                f"The classes {some(names)} look like {kind}; name one of them as the root, or pass classes= "
+                f"The classes {some(found)} look like {kind}; name one of them as the root, or pass classes= "
                 "if they are classes."
             ]
     return []

@@ -20,8 +20,9 @@ _SURE_HEADING = re.compile(
     r"|wnid|predictionstring"
 )
 _OTHER_HEADING = re.compile(
-    r"(text|caption|prompt|description|sentence|comment|split|subset|set|fold|partition|width|height|size|mask|url)s?"
-    r"|istrain(ing)?|(has|is|no|num|n)(label|class)(s|es)?|(pred|predicted|pseudo)(label|class)|prediction"
+    r"(text|caption|prompt|description|sentence|comment|split|subset|set|k?fold|partition|width|height|size|mask|url)s?"
+    r"|is(train(ing)?|val|valid|validation|test)|(has|is|no|num|n)(label|class)(s|es)?"
+    r"|(pred|predicted|pseudo)(label|class)|prediction"
 )
 _NAME_WORD = re.compile(r"im(a?g|$)|photo|picture|file|path|name|id$", re.IGNORECASE)
 # Such a column holds a model's output, beside the true labels.
@@ -29,6 +30,10 @@ _GUESS_HEADING = re.compile(r"pred(?!ictionstring)|pseudo")
 _INDEX_HEADING = re.compile(r"|unnamed0|index")
 # A spreadsheet's error values also start with #, and are not comments.
 COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")
+SPLIT = re.compile(
+    r"(.*[-_ ])?(train(ing)?|val(id|idation)?|test(ing)?|eval|dev)([-_ ]?(set|data|images|[0-9]+))?", re.IGNORECASE
+)
+FEWEST_TO_JUDGE = 5  # Among fewer images, each may well have a class of its own.
 _SYNSET_AND_BOX = re.compile(r"n\d{8}( \d+){4}")  # Tiny ImageNet's val_annotations.txt has such rows.
 
 
@@ -69,6 +74,10 @@ def find_columns(
     word, doubt = "".join(map(_heading, header[label_at : label_at + 1])), None
     if _OTHER_HEADING.fullmatch(word):
         doubt = "its heading does not suggest classes"
+    elif label_at < name_at and not _SURE_HEADING.fullmatch(word) and _counts_rows(_column(body, label_at)):
+        doubt = "it only counts the rows"
+    elif rival := _differing_rival(header, body, label_at):
+        doubt = f"{rival!r:.80} also looks like labels, and groups the images differently"
     elif has_rivals and not _SURE_HEADING.fullmatch(word):
         doubt = "only a part of its heading suggests that"
     elif has_rivals:
@@ -79,6 +88,22 @@ def find_columns(
         if fits + is_over_names < (2 if is_spaced or is_comment else 1):
             doubt = f"the line {' '.join(header)!r:.80} may be no header"
     return Columns(start, header, name_at, label_at, doubt)
+
+
+def _counts_rows(values: list[str]) -> bool:
+    return len(values) >= FEWEST_TO_JUDGE and any(
+        all(value == str(number) for number, value in enumerate(values, first)) for first in (0, 1)
+    )
+
+
+def _differing_rival(header: list[str], body: list[Cells], label_at: int) -> str | None:
+    """Return another heading of labels, unless its column only spells the same classes, as names beside numbers do."""
+    for at, heading in enumerate(header):
+        if at != label_at and _SURE_HEADING.fullmatch(_heading(heading)):
+            pairs = {(cells[at], cells[label_at]) for _, cells in body if max(at, label_at) < len(cells)}
+            if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
+                return heading
+    return None
 
 
 def _wanted_column(

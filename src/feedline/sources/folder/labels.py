@@ -10,11 +10,12 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from feedline.errors import ConfigError, whole_number
-from feedline.sources.folder.columns import Columns, fault
+from feedline.sources.folder.columns import FEWEST_TO_JUDGE, SPLIT, Columns, fault
 from feedline.sources.folder.file_names import FileNames, composed
 from feedline.sources.folder.label_file import Row, read_table
 from feedline.sources.folder.listing import Listing, Skipped, some
 from feedline.sources.folder.scan import Tree, has_image_ending, is_hidden, unpacked
+from feedline.util.formats import OTHER_PHOTO_ENDINGS
 
 Labels = str | os.PathLike[str] | Mapping[Any, Any]
 
@@ -28,9 +29,6 @@ _PLACEHOLDERS = {"-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", "-1"}
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|</?[a-z]+>|&nbsp;|^[*`]+|[*`]{2}$|[.,;]$|\s#\s.*")
 _BETWEEN_LABELS = re.compile(r"[\s|;,+&]+")
 _LIST_OF_LABELS = re.compile(r".*\w\s*\|\s*\w.*|[\[({]['\"].*,.*[\])}]")
-_FEWEST_TO_JUDGE = 5  # Among fewer images, each may well have a class of its own.
-_OTHER_PHOTO_ENDINGS = (".jfif", ".jpe", ".avif", ".heic", ".heif", ".jxl", ".gif", ".jp2", ".pbm", ".pnm", ".tga")
-_RAW_ENDINGS = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".exr")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -76,7 +74,7 @@ def photos_with_other_endings(tree: Tree) -> list[str]:
     found = []
     for path, directory in tree.directories.items():
         others = (name for name in unpacked(directory.others) if not is_hidden(name))
-        if photos := [name for name in others if name.lower().endswith(_OTHER_PHOTO_ENDINGS + _RAW_ENDINGS)]:
+        if photos := [name for name in others if name.lower().endswith(OTHER_PHOTO_ENDINGS)]:
             stems = {name.rpartition(".")[0] for name in unpacked(directory.images)}
             found += [os.path.join(path, name) for name in photos if not stems & {name, name.rpartition(".")[0]}]
     return found
@@ -131,10 +129,12 @@ def label_by_name(
 
 def _doubt(columns: Columns, labels: Collection[str], images: int) -> str | None:
     """Say why a column's values seem to be no classes."""
-    if images < _FEWEST_TO_JUDGE:
+    if images < FEWEST_TO_JUDGE:
         return None
     if len(labels) == 1:
         return "it gives every image the same label"
+    if all(map(SPLIT.fullmatch, labels)) and not columns.is_headed_as_labels:
+        return "its values look like splits"
     is_plain = columns.is_headed_as_labels or (not columns.header and all(map(_WHOLE.fullmatch, labels)))
     return "nearly every image has a value of its own there" if len(labels) > 0.9 * images and not is_plain else None
 

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from feedline.errors import ConfigError
 from feedline.sources.images import IMAGE_ENDINGS
+from feedline.storage.objects import is_url, shown
 from feedline.util.threads import in_order
 
 # macOS, Linux, Windows and Synology's file servers add these folders, whose names lack a leading dot.
@@ -219,6 +220,8 @@ def _packed(names: Iterable[str]) -> bytes:
 
 def _unlistable(path: str, error: OSError) -> ConfigError:
     kind = _MissingFolder if isinstance(error, FileNotFoundError) else ConfigError
+    if is_url(path):
+        return kind(f"{shown(path)!r} is a URL, not a folder; copy or mount it, or read shards with feedline.Tars.")
     return kind(f"Cannot list {path!r}: {error.strerror}; it must be a folder that this process may read.")
 
 

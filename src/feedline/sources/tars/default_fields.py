@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from feedline.errors import ConfigError, warn
 from feedline.sources.tars.fields import IMAGES, KEY, Choice, Fields
 from feedline.sources.tars.format import Summary, kind_of
+from feedline.util.formats import OTHER_PHOTO_ENDINGS
 
 _Sets = Counter[tuple[str, ...]]  # This counts the samples that have each set of extensions.
 
@@ -43,6 +44,12 @@ def default_fields(summaries: Sequence[Summary]) -> Fields:
         doubts.append(f"The {_listed(hidden)} of a sample that has another image too is left out.")
     if rivals := [each for each in images[1:] if not _is_clearly_main(images[0], each)]:
         doubts.append(f"The main image is {images[0]}, although it might be {_listed(rivals)}; the first is the main.")
+    imageless = (name for each in sets if not any(kind_of(name) in IMAGES for name in each) for name in each)
+    if photos := {name: None for name in imageless if f".{kind_of(name)}" in OTHER_PHOTO_ENDINGS}:
+        doubts.append(
+            f"Members that end in {_listed(photos)} are not opened as images; store them as .jpg or .png, or give "
+            "decode= a function that opens their bytes."
+        )
     if doubts:
         warn(f"The shards' fields are taken to be {_listed(choices)}. {' '.join(doubts)} Pass fields= to choose them.")
     if is_pair:

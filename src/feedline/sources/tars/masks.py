@@ -8,14 +8,10 @@ import torch
 from torchvision import tv_tensors
 
 from feedline.errors import warn
+from feedline.image.random_geometry import random_geometry_in
 from feedline.sources.tars.fields import IMAGES, Choice, Fields
 from feedline.sources.tars.format import kind_of
 
-# A container of transforms prints the names of all that it holds.
-_RANDOM_GEOMETRY = re.compile(
-    r"Random\w*(Crop|Flip|Rotation|Affine|Perspective|Resize|Size|ZoomOut)|ElasticTransform|ScaleJitter"
-    r"|(Rand|Auto|Trivial)Augment|AugMix"
-)
 _PLACES = re.compile(r"(?<![a-z])(mask|seg|segmentation|depth|b?box|boxe|bboxe|keypoint|landmark)s?(?![a-z])")
 
 
@@ -46,9 +42,9 @@ def warn_if_left_behind(fields: Fields, transform: Any) -> None:
         for field, (choice, name) in enumerate(zip(fields.choices, names, strict=True))
         if field != fields.image and (_holds_pixels(choice) or _PLACES.search(f"{choice} {name}".lower()))
     ]
-    if fields.image is not None and beside and (step := _RANDOM_GEOMETRY.search(repr(transform))):
+    if fields.image is not None and beside and (step := random_geometry_in(transform)):
         warn(
-            f"{step[0]} in transform= moves the {fields.choices[fields.image]} of each sample and not its "
+            f"{step} in transform= moves the {fields.choices[fields.image]} of each sample and not its "
             f"{beside[0]}, so the two no longer fit; pass torchvision's v2 transforms as sample_transform= to move "
             "both, or leave the other out of fields=."
         )

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import BinaryIO, NamedTuple
 
 from feedline.errors import ConfigError
+from feedline.sources.images import IMAGE_ENDINGS
 from feedline.sources.tars.format import (
     BLOCK,
     CHECKED_BYTES,
@@ -88,6 +89,10 @@ def _refuse_other_formats(shard: StoredObject, start: bytes) -> None:
     # A tar whose first header is damaged gets the scan's own message.
     if (found := format_of(shard.url, start)) and ".tar" not in found.endings:
         raise BadShard(f"{shard.url} is not a tar but {found}.")
+    if shard.url.lower().endswith(IMAGE_ENDINGS):
+        raise BadShard(f"{shard.url} is not a tar but an image; read a folder of images with feedline.ImageFolder.")
+    if start and b"\0" not in start and not shard.url.endswith(".tar"):  # Every tar header has zero bytes.
+        raise BadShard(f"{shard.url} is not a tar but text; leave it out of the pattern, or write its rows as shards.")
 
 
 class _Scanner:
