@@ -65,7 +65,7 @@ def unpack_batch_sampler(batch_sampler: Any, **others: Any) -> tuple[Any, int, b
 
 def fixed_settings(sampler: Any, batch_sampler: Any) -> dict[str, Any]:
     """Return the settings that a loader reads only once, although torch would follow a change."""
-    settings = {}
+    settings: dict[str, Any] = {}
     if is_distributed(sampler):
         names = "shuffle", "seed", "rank", "num_replicas", "drop_last"
         settings |= {f"sampler.{name}": getattr(sampler, name) for name in names}

@@ -111,7 +111,7 @@ def _items(value: Any) -> list[tuple[Any, Any]]:
 
 
 def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
-    kind = type(value)
+    kind: type = type(value)
     if kind.__module__ in ("builtins", "logging"):
         return
     with contextlib.suppress(AttributeError):
