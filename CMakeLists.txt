@@ -34,10 +34,16 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  native/augment/effects.cpp
+  native/augment/entries.cpp
+  native/augment/erasing.cpp
+  native/augment/mixing.cpp
+  native/augment/operations.cpp
   native/colour/blend.cpp
   native/colour/blur.cpp
   native/colour/hsv.cpp
   native/colour/levels.cpp
+  native/colour/smooth.cpp
   native/image/editor.cpp
   native/image/geometry.cpp
   native/image/output.cpp
@@ -64,6 +70,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/jpeg/orientation.cpp
   native/jpeg/segments.cpp
   native/jpeg/walk.cpp
+  native/python/augment.cpp
   native/python/colour.cpp
   native/python/edits.cpp
   native/python/module.cpp

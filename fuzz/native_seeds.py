@@ -53,13 +53,24 @@ def seek_seeds():
     return [chance.randbytes(_CHOICE_BYTES) + bytes(chance.randrange(400)) + b"\x01" for _ in range(200)]
 
 
+def augment_seeds():
+    chance = random.Random(0)
+    return [chance.randbytes(chance.randrange(100, 600)) for _ in range(200)]
+
+
 def colour_seeds():
     chance = random.Random(0)
     return [chance.randbytes(chance.randrange(20, 300)) for _ in range(200)]
 
 
 if __name__ == "__main__":
-    seeds = {"colour": colour_seeds(), "jpeg": jpeg_seeds(), "seek": seek_seeds(), "photos": photos()}
+    seeds = {
+        "augment": augment_seeds(),
+        "colour": colour_seeds(),
+        "jpeg": jpeg_seeds(),
+        "seek": seek_seeds(),
+        "photos": photos(),
+    }
     for name, files in seeds.items():
         folder = Path(sys.argv[1], name)
         folder.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,8 @@
 #include "colour/blur.h"
 #include "colour/hsv.h"
 #include "colour/levels.h"
+#include "colour/smooth.h"
+#include "image/warp.h"
 
 using namespace feedline;
 using namespace feedline::colour;
@@ -14,7 +16,24 @@ using namespace feedline::fuzz;
 
 namespace {
 
-enum Kernel { kBlend, kBrightness, kContrast, kSaturation, kGrey, kToHsv, kToRgb, kHue, kMap, kCount, kBlur, kKernels };
+enum Kernel {
+    kBlend,
+    kBrightness,
+    kContrast,
+    kSaturation,
+    kGrey,
+    kToHsv,
+    kToRgb,
+    kHue,
+    kMap,
+    kCount,
+    kAutoContrast,
+    kEqualize,
+    kSmooth,
+    kWarp,
+    kBlur,
+    kKernels
+};
 
 struct Call {
     uint8_t kernel, flags, width, height, gap, shift;
@@ -101,6 +120,25 @@ Pixels result_of(const Call& call, Bytes levels, bool vectorised, bool gapless) 
             const auto counts = histogram(source, call.shift % source.channels);
             const auto* const bytes = reinterpret_cast<const uint8_t*>(counts.data());
             return {bytes, bytes + sizeof counts};
+        }
+        case kAutoContrast:
+            auto_contrast(source, target);
+            break;
+        case kEqualize:
+            equalize(source, target);
+            break;
+        case kSmooth:
+            smooth(source, target);
+            break;
+        case kWarp: {
+            Warp how{{1, 0, 0, 0, 1, 0}, Filter(call.flags / 64 % 3), {1, 2, 3}};
+            for (int index = 0; index < 6; ++index) {
+                if (call.shift >> index & 1) how.matrix[index] = call.number(index % 2, INFINITY) / (1 + index / 2);
+            }
+            if (!can_warp(call.size(), how)) return {};
+            Buffer<uint8_t> scratch;
+            warp(source, how, target, scratch);
+            break;
         }
         default: {
             Buffer<uint16_t> scratch;

@@ -1,5 +1,7 @@
 #include "colour/levels.h"
 
+#include <numeric>
+
 #include "avx2.h"
 #include "colour/runs.h"
 
@@ -40,6 +42,21 @@ void map_run(const uint8_t* levels, const uint8_t* table, int count, uint8_t* __
     for (; x < count; ++x) out[x] = table[levels[x]];
 }
 
+FEEDLINE_INLINE void widen_range(const uint8_t* levels, int count, uint8_t& darkest, uint8_t& brightest) {
+    uint8_t low = darkest, high = brightest;
+    for (int x = 0; x < count; ++x) low = std::min(low, levels[x]), high = std::max(high, levels[x]);
+    darkest = low, brightest = high;
+}
+
+// `change(channel, entries)` is given a table that leaves each level as it is.
+template <class Change>
+void map_each_channel(const Planes& source, const Planes& target, Change change) {
+    uint8_t table[3 * kLevels];
+    std::iota(table, table + sizeof table, uint8_t(0));
+    for (int channel = 0; channel < source.channels; ++channel) change(channel, table + channel * kLevels);
+    map_levels(source, {table, source.channels * kLevels}, target);
+}
+
 }  // namespace
 
 void map_levels(const Planes& source, Bytes table, const Planes& target) {
@@ -67,6 +84,28 @@ std::array<uint64_t, kLevels> histogram(const Planes& source, int channel) {
         for (const uint64_t count : counts[level]) totals[level] += count;
     }
     return totals;
+}
+
+void auto_contrast(const Planes& source, const Planes& target) {
+    map_each_channel(source, target, [&](int channel, uint8_t* entries) {
+        uint8_t low = 255, high = 0;
+        for_each_run({source}, [&](Run run) { dispatch<widen_range>(run.in(source, channel), run.count, low, high); });
+        if (high <= low) return;
+        const double scale = 255.0 / (high - low), offset = -low * scale;
+        for (int level = low; level <= high; ++level) entries[level] = std::clamp(int(level * scale + offset), 0, 255);
+    });
+}
+
+void equalize(const Planes& source, const Planes& target) {
+    map_each_channel(source, target, [&](int channel, uint8_t* entries) {
+        const auto counts = histogram(source, channel);
+        const uint64_t brightest = *std::find_if(counts.rbegin(), counts.rend(), [](uint64_t count) { return count; });
+        const uint64_t step = (uint64_t(source.width) * source.height - brightest) / 255;
+        if (step == 0) return;
+        uint64_t darker = step / 2;
+        for (size_t level = 0; level < kLevels; darker += counts[level++])
+            entries[level] = std::min<uint64_t>(darker / step, 255);
+    });
 }
 
 }  // namespace feedline::colour

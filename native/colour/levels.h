@@ -12,4 +12,8 @@ void map_levels(const Planes& source, Bytes table, const Planes& target);
 
 std::array<uint64_t, kLevels> histogram(const Planes& source, int channel);
 
+// These do what ImageOps.autocontrast and ImageOps.equalize do by default.
+void auto_contrast(const Planes& source, const Planes& target);
+void equalize(const Planes& source, const Planes& target);
+
 }  // namespace feedline::colour

@@ -2,28 +2,12 @@
 
 #include <cmath>
 
+#include "draws.h"
+
 namespace feedline {
 namespace {
 
 constexpr int kCropAttempts = 10;
-
-// Draws the same numbers as Draws in feedline/sampling/keys.py.
-class Draws {
-public:
-    Draws(uint64_t key, uint64_t stream) : key_(key), counter_(stream << 32) {}
-
-    double uniform(double low = 0.0, double high = 1.0) {
-        uint64_t z = key_ + 0x9E3779B97F4A7C15 * ++counter_;
-        z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9;
-        z = (z ^ (z >> 27)) * 0x94D049BB133111EB;
-        return low + (high - low) * (double((z ^ (z >> 31)) >> 11) * 0x1p-53);
-    }
-
-    int below(int count) { return int(uniform() * count); }
-
-private:
-    uint64_t key_, counter_;
-};
 
 Filter any_filter(Draws& draws) {
     return Filter(draws.below(2));

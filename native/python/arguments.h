@@ -24,6 +24,13 @@ inline Size checked_size(size_t width, size_t height) {
     return {int(width), int(height)};
 }
 
+// Takes Pillow's number for a filter.
+inline Filter warp_filter(int64_t resample) {
+    if (resample == 0) return Filter::kNearest;
+    if (resample != 2 && resample != 3) refuse("a warp's filter must be 0, 2 or 3, not {}", resample);
+    return resample == 2 ? Filter::kBilinear : Filter::kBicubic;
+}
+
 // The result must only be read, and it has no slack after its last row.
 inline Planes view(const PlanesArray& array) {
     const size_t channels = array.shape(0);

@@ -1,11 +1,15 @@
 #include "python/colour.h"
 
+#include <nanobind/stl/array.h>
+
 #include <cmath>
 
 #include "colour/blend.h"
 #include "colour/blur.h"
 #include "colour/hsv.h"
 #include "colour/levels.h"
+#include "colour/smooth.h"
+#include "image/warp.h"
 #include "python/arguments.h"
 #include "python/gil.h"
 #include "python/recycled.h"
@@ -60,6 +64,12 @@ nb::object adjusted(const Array& array, double wanted) {
     return filled(source, source.channels, [&](const Planes& target) { Adjust(source, factor, target); });
 }
 
+template <auto Kernel>
+nb::object filtered(const Array& array) {
+    const Planes source = view(array);
+    return filled(source, source.channels, [&](const Planes& target) { Kernel(source, target); });
+}
+
 nb::object greyed(const Array& array) {
     const Planes source = view(array);
     return filled(source, 1, [&](const Planes& target) { to_grey(source, target); });
@@ -107,6 +117,16 @@ nb::object blurred(const Array& array, double x_wanted, double y_wanted) {
     });
 }
 
+nb::object warped(const Array& array, std::array<double, 6> matrix, int64_t resample, std::array<uint8_t, 3> fill) {
+    const Planes source = view(array);
+    const Warp how{matrix, warp_filter(resample), fill};
+    if (!can_warp({source.width, source.height}, how)) return nb::none();
+    return filled(source, source.channels, [&](const Planes& target) {
+        thread_local Buffer<uint8_t> scratch;
+        warp(source, how, target, scratch);
+    });
+}
+
 }  // namespace
 }  // namespace feedline::colour
 
@@ -125,5 +145,8 @@ void feedline::bind_colour(nb::module_& module) {
     module.def("shift_hue", &hue_shifted, planes, other);
     module.def("map_levels", &mapped, planes, other);
     module.def("histogram", &counted, planes);
+    module.def("equalize", &filtered<equalize>, planes);
+    module.def("smooth", &filtered<smooth>, planes);
+    module.def("warp", &warped, planes, other, other, other);
     module.def("gaussian_blur", &blurred, planes, other, other);
 }

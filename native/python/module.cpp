@@ -8,7 +8,7 @@
 #include <stdexcept>
 
 #include "image/output.h"
-#include "image/warp.h"
+#include "python/augment.h"
 #include "python/colour.h"
 #include "python/edits.h"
 #include "python/gil.h"
@@ -66,32 +66,48 @@ struct InMemory {
     explicit InMemory(nb::handle file) : data(file.attr("data")), seek_entry(file.attr("seek_entry")) {}
 };
 
+// Does what follows a sample's leading geometry. An empty or false result declines the sample.
+struct Finish {
+    augment::Operations operations;
+    Table table;
+    augment::Eraser eraser;
+
+    std::optional<Planes> augmented(const std::optional<Planes>& image, int channels, uint64_t key) const {
+        return image ? augment::augmented(*image, channels, operations, key) : std::nullopt;
+    }
+
+    bool write(const Planes& image, const Target& target, uint64_t key) const {
+        write_sample(image, table, target);
+        return eraser.erase(target, {image.width, image.height}, key);
+    }
+};
+
 class Batch {
 public:
-    Batch(const BatchArray& array, const Table& table, int channels)
-        : table_(table),
+    Batch(const BatchArray& array, const Finish& finish, int channels)
+        : finish_(finish),
           data_(static_cast<uint8_t*>(array.data())),
           rows_(array.shape(0)),
           height_(array.shape(2)),
           width_(array.shape(3)),
-          row_bytes_(array.stride(0) * ptrdiff_t(table.item_size)),
+          row_bytes_(array.stride(0) * ptrdiff_t(finish.table.item_size)),
           channels_(channels),
           channels_last_(!has_strides(array, {height_ * width_, width_, 1})),
           bypass_cache_(array.nbytes() > kLargestCachedBatch) {
-        require(array.shape(1) == size_t(channels) && table.suits(channels),
+        require(array.shape(1) == size_t(channels) && finish.table.suits(channels),
                 "the image, the table and the batch must have as many channels");
-        require(array.itemsize() == table.item_size, "the batch must have the table's dtype");
-        require(reinterpret_cast<uintptr_t>(data_) % table.item_size == 0, "the batch must be aligned");
+        require(array.itemsize() == finish.table.item_size, "the batch must have the table's dtype");
+        require(reinterpret_cast<uintptr_t>(data_) % finish.table.item_size == 0, "the batch must be aligned");
         require(!channels_last_ || has_strides(array, {1, width_ * channels, channels}),
                 "the batch must be contiguous or channels-last");
     }
 
-    // Returns false if there is no image, or if its size differs from the batch's.
-    bool write(const std::optional<Planes>& image, int64_t row) const {
+    // Returns false if the sample is declined, or if its size differs from the batch's.
+    bool write(const std::optional<Planes>& shaped, int64_t row, uint64_t key) const {
+        const std::optional<Planes> image = finish_.augmented(shaped, channels_, key);
         if (!image || image->width != width_ || image->height != height_) return false;
         const ptrdiff_t index = checked_index(row, rows_);
-        write_sample(*image, table_, {data_ + index * row_bytes_, channels_, channels_last_, bypass_cache_});
-        return true;
+        return finish_.write(*image, {data_ + index * row_bytes_, channels_, channels_last_, bypass_cache_}, key);
     }
 
 private:
@@ -102,7 +118,7 @@ private:
         return true;
     }
 
-    const Table& table_;
+    const Finish& finish_;
     uint8_t* const data_;
     const size_t rows_;
     const int64_t height_, width_;
@@ -143,11 +159,15 @@ struct Images {
 
 class Pipeline {
 public:
-    Pipeline(nb::handle geometry, const TableArray& table, bool exif)
+    Pipeline(nb::handle geometry, const TableArray& table, bool exif, nb::handle operations, nb::handle eraser)
         : geometry_(read_geometry(geometry)), exif_(exif) {
-        if (!table.is_valid()) return;
-        table_ = Table({static_cast<const uint8_t*>(table.data()), table.nbytes()}, table.itemsize());
-        require(table_.item_size <= 8 && table.shape(0) > 0, "a table must have rows, and items of 8 bytes at most");
+        if (table.is_valid()) {
+            require(table.itemsize() <= 8 && table.shape(0) > 0,
+                    "a table must have rows, and items of 8 bytes at most");
+            finish_.table = Table({static_cast<const uint8_t*>(table.data()), table.nbytes()}, table.itemsize());
+        }
+        finish_.operations = augment::read_operations(operations);
+        finish_.eraser = augment::read_eraser(eraser, finish_.table.item_size);
     }
 
     size_t files(const nb::bytes& prefix, const nb::bytes& names, const Input<int64_t>& offsets,
@@ -158,7 +178,7 @@ public:
         require(keys.size() == count && rows.size() == count && done.size() == count,
                 "each sample needs a key, a row and a flag");
         require(offsets.size() > 0, "offsets must not be empty");
-        const Batch batch(out, table_, 3);
+        const Batch batch(out, finish_, 3);
         const std::string folder = to_string(prefix);
         const std::string_view all_names(names.c_str(), names.size());
         return without_gil([&] {
@@ -166,7 +186,8 @@ public:
             for (size_t sample = start; sample < count; ++sample) {
                 const int64_t* const name = offsets.data() + checked_index(indices(sample), offsets.size() - 1);
                 path.assign(folder).append(all_names.substr(name[0], size_t(name[1]) - size_t(name[0])));
-                if (!batch.write(render(path, keys(sample), {catalogue, most_pixels}), rows(sample))) return sample;
+                if (!batch.write(render(path, keys(sample), {catalogue, most_pixels}), rows(sample), keys(sample)))
+                    return sample;
                 __atomic_store_n(done.data() + sample, 1, __ATOMIC_RELEASE);
             }
             return count;
@@ -179,13 +200,13 @@ public:
         const size_t count = keys.size();
         require(files.size() == count && rows.size() == count && done.size() == count,
                 "each sample needs a key, a row and a flag");
-        const Batch batch(out, table_, 3);
+        const Batch batch(out, finish_, 3);
         std::deque<InMemory> held;
         for (size_t sample = start; sample < count; ++sample) held.emplace_back(nb::object(files[sample]));
         return without_gil([&] {
             for (size_t sample = start; sample < count; ++sample) {
                 const auto image = render(held[sample - start], keys(sample), {catalogue, most_pixels});
-                if (!batch.write(image, rows(sample))) return sample;
+                if (!batch.write(image, rows(sample), keys(sample))) return sample;
                 __atomic_store_n(done.data() + sample, 1, __ATOMIC_RELEASE);
             }
             return count;
@@ -197,12 +218,13 @@ public:
         const size_t count = indices.size();
         require(keys.size() == count && rows.size() == count, "each sample needs a key and a row");
         const Images images(array);
-        const Batch batch(out, table_, images.channels);
+        const Batch batch(out, finish_, images.channels);
         return without_gil([&] {
             for (size_t sample = start; sample < count; ++sample) {
                 const size_t index = checked_index(indices(sample), array.shape(0));
                 if (sample + 2 < count) images.prefetch(checked_index(indices(sample + 2), array.shape(0)));
-                if (!batch.write(images.render(index, geometry_, keys(sample)), rows(sample))) return sample;
+                if (!batch.write(images.render(index, geometry_, keys(sample)), rows(sample), keys(sample)))
+                    return sample;
             }
             return count;
         });
@@ -210,17 +232,17 @@ public:
 
     nb::object file(const nb::bytes& name, uint64_t key, seek::Catalogue* catalogue, uint64_t most_pixels) const {
         const std::string path = to_string(name);
-        return new_sample(3, [&] { return render(path, key, {catalogue, most_pixels}); });
+        return new_sample(3, key, [&] { return render(path, key, {catalogue, most_pixels}); });
     }
 
     nb::object one_in_memory(nb::handle file, uint64_t key, seek::Catalogue* catalogue, uint64_t most_pixels) const {
         const InMemory held(file);
-        return new_sample(3, [&] { return render(held, key, {catalogue, most_pixels}); });
+        return new_sample(3, key, [&] { return render(held, key, {catalogue, most_pixels}); });
     }
 
     nb::object array(const Input<uint8_t, 3>& array, uint64_t key) const {
         const Images images(array);
-        return new_sample(images.channels, [&] { return images.render(0, geometry_, key); });
+        return new_sample(images.channels, key, [&] { return images.render(0, geometry_, key); });
     }
 
 private:
@@ -246,43 +268,30 @@ private:
     }
 
     template <class Render>
-    nb::object new_sample(int channels, Render render) const {
-        require(table_.suits(channels), "the image and the table must have as many channels");
-        const bool channels_last = table_.bytes.empty();
+    nb::object new_sample(int channels, uint64_t key, Render render) const {
+        require(finish_.table.suits(channels), "the image and the table must have as many channels");
+        const bool channels_last = finish_.table.bytes.empty();
         std::unique_ptr<uint8_t[]> memory;
         const std::optional<Planes> image = without_gil([&] {
-            const std::optional<Planes> planes = render();
-            if (planes) {
-                memory.reset(new uint8_t[table_.item_size * channels * planes->width * planes->height]);
-                write_sample(*planes, table_, {memory.get(), channels, channels_last, false});
-            }
-            return planes;
+            const std::optional<Planes> planes = finish_.augmented(render(), channels, key);
+            if (!planes) return planes;
+            memory.reset(new uint8_t[finish_.table.item_size * channels * planes->width * planes->height]);
+            return finish_.write(*planes, {memory.get(), channels, channels_last, false}, key) ? planes : std::nullopt;
         });
         if (!image) return nb::none();
         const int64_t width = image->width, height = image->height;
         const size_t shape[] = {size_t(channels), size_t(height), size_t(width)};
         const int64_t planar[] = {height * width, width, 1}, interleaved[] = {1, width * channels, channels};
         const nb::capsule owner(memory.get(), [](void* data) noexcept { delete[] static_cast<uint8_t*>(data); });
-        const nb::dlpack::dtype dtype{uint8_t(nb::dlpack::dtype_code::UInt), uint8_t(8 * table_.item_size), 1};
+        const nb::dlpack::dtype dtype{uint8_t(nb::dlpack::dtype_code::UInt), uint8_t(8 * finish_.table.item_size), 1};
         return nb::cast(
             nb::ndarray<nb::numpy>(memory.release(), 3, shape, owner, channels_last ? interleaved : planar, dtype));
     }
 
     Geometry geometry_;
     bool exif_;
-    Table table_;
+    Finish finish_;
 };
-
-bool warp_into(const Input<uint8_t, 3>& array, std::array<double, 6> matrix, bool bicubic, std::array<uint8_t, 3> fill,
-               const nb::ndarray<uint8_t, nb::ndim<3>, nb::c_contig, nb::device::cpu>& out) {
-    const Images image(array);
-    for (size_t axis = 0; axis < 3; ++axis) require(out.shape(axis) == array.shape(axis), "the shapes must be equal");
-    const Warp how{matrix, bicubic ? Filter::kBicubic : Filter::kBilinear, fill};
-    return can_warp(image.size, how) && without_gil([&] {
-               warp(image.data, image.size, image.channels, how, out.data());
-               return true;
-           });
-}
 
 void bind_catalogue(nb::module_& module) {
     using seek::Catalogue;
@@ -332,7 +341,8 @@ NB_MODULE(_native, module) {
     bind_catalogue(module);
     // Output arrays must never be converted, because the results would then go into a copy.
     nb::class_<Pipeline>(module, "Pipeline")
-        .def(nb::init<nb::handle, const TableArray&, bool>(), "geometry"_a, "table"_a.none(), "exif"_a = false)
+        .def(nb::init<nb::handle, const TableArray&, bool, nb::handle, nb::handle>(), "geometry"_a, "table"_a.none(),
+             "exif"_a = false, "operations"_a = nb::tuple(), "eraser"_a = nb::none())
         .def("files", &Pipeline::files, "prefix"_a, "names"_a, "offsets"_a, "indices"_a, "keys"_a, "out"_a.noconvert(),
              "rows"_a, "done"_a.noconvert(), "start"_a, "catalogue"_a.none(), "most_pixels"_a)
         .def("in_memory", &Pipeline::in_memory, "files"_a, "keys"_a, "out"_a.noconvert(), "rows"_a,
@@ -341,8 +351,8 @@ NB_MODULE(_native, module) {
         .def("arrays", &Pipeline::arrays, "images"_a, "indices"_a, "keys"_a, "out"_a.noconvert(), "rows"_a, "start"_a)
         .def("file", &Pipeline::file, "path"_a, "key"_a, "catalogue"_a.none(), "most_pixels"_a)
         .def("array", &Pipeline::array, "image"_a, "key"_a);
-    module.def("warp", &warp_into, "image"_a, "matrix"_a, "bicubic"_a, "fill"_a, "out"_a.noconvert());
     bind_colour(module);
+    augment::bind_mixing(module);
     bind_edits(module);
     bind_storage(module);
     module.def("take_costs", [] {

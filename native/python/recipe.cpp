@@ -1,22 +1,11 @@
 #include "python/recipe.h"
 
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/string.h>
-
-#include <stdexcept>
+#include "python/fields.h"
 
 namespace nb = nanobind;
 
 namespace feedline {
 namespace {
-
-template <class T>
-T field(nb::handle step, const char* name) {
-    T value;
-    if (!nb::try_cast(step.attr(name), value))
-        throw std::invalid_argument(std::string("a step has an unusable ") + name);
-    return value;
-}
 
 int checked_length(int value) {
     if (value < 0 || value > kLongestSide) throw std::invalid_argument("a step has a length that is out of range");
@@ -29,14 +18,6 @@ int length(nb::handle step, const char* name) {
 
 Size size(nb::handle step) {
     return {length(step, "width"), length(step, "height")};
-}
-
-// `words` are in the order of the enumeration.
-template <class Enum>
-Enum choice(nb::handle step, const char* name, std::initializer_list<std::string_view> words) {
-    const auto found = std::find(words.begin(), words.end(), field<std::string>(step, name));
-    if (found == words.end()) throw std::invalid_argument(std::string("a step has an unknown ") + name);
-    return Enum(found - words.begin());
 }
 
 Filter filter(nb::handle step) {
@@ -72,7 +53,7 @@ Pad pad(nb::handle step) {
 
 Step read_step(nb::handle step) {
     using Range = std::array<double, 2>;
-    const auto kind = field<std::string>(step.type(), "__name__");
+    const std::string kind = class_name(step);
     if (kind == "Resize") return Resize{size(step), filter(step)};
     if (kind == "ResizeKeepingAspect")
         return ResizeKeepingAspect{length(step, "short"), length(step, "longest"), filter(step)};

@@ -5,7 +5,10 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.image.augment.erasing import Eraser
+from feedline.image.augment.operations import Operation
 from feedline.image.decoding import InMemory
+from feedline.image.mixup import Mixer
 from feedline.image.recipe import Geometry
 
 class PackState(enum.Enum):
@@ -74,7 +77,16 @@ class Reads:
 class Pipeline:
     """Declines a sample that it cannot render exactly, without saying why: the reference path finds that out."""
 
-    def __init__(self, geometry: Geometry, table: NDArray[Any] | None, exif: bool = False) -> None: ...
+    def __init__(
+        self,
+        geometry: Geometry,
+        table: NDArray[Any] | None,
+        exif: bool = False,
+        operations: Sequence[Operation] = (),
+        eraser: Eraser | None = None,
+    ) -> None:
+        """Each sample passes through the geometry, the operations, the table and the eraser, in that order."""
+
     def files(
         self,
         prefix: bytes,
@@ -181,10 +193,15 @@ def look_up(
     this process will not read soon.
     """
 
-def warp(
-    image: NDArray[np.uint8], matrix: tuple[float, ...], bicubic: bool, fill: tuple[int, ...], out: NDArray[np.uint8]
-) -> bool:
-    """Pillow's bilinear or bicubic affine transform of (H, W, C) pixels. Declines a matrix with absurd numbers."""
+def draw_blends(mixer: Mixer, keys: NDArray[np.uint64], height: int, width: int, out: NDArray[np.float64]) -> None:
+    """Draws a `Blend` from each key, into the rows of `out`."""
+
+def mix_rows(images: NDArray[Any], dtype: str, blends: NDArray[np.float64]) -> None:
+    """Mixes in place, with a `Blend` for each sample.
+
+    `images` is contiguous, has the shape (count, planes, height, width, depth), and holds the bits of the floating type
+    that torch prints as `dtype`.
+    """
 
 # The colour kernels equal Pillow bit for bit. They take planes: uint8 arrays of shape (C, H, W), with C being 1 or 3,
 # sides from 1 to 2**24, and unit stride along W. Rows and channels may have any stride, even zero or a negative one.
@@ -220,6 +237,20 @@ def map_levels(planes: NDArray[np.uint8], table: bytes, /) -> NDArray[np.uint8]:
 
 def histogram(planes: NDArray[np.uint8], /) -> list[int]:
     """`Image.histogram`, which has 256 counts for each channel in turn."""
+
+def equalize(planes: NDArray[np.uint8], /) -> NDArray[np.uint8]:
+    """`ImageOps.equalize`."""
+
+def smooth(planes: NDArray[np.uint8], /) -> NDArray[np.uint8]:
+    """`ImageFilter.SMOOTH`."""
+
+def warp(
+    planes: NDArray[np.uint8], matrix: tuple[float, ...], resample: int, fill: tuple[int, ...], /
+) -> NDArray[np.uint8] | None:
+    """`Image.transform` with an affine matrix, to the same size. Declines a matrix with absurd numbers.
+
+    `resample` is Pillow's number for nearest, bilinear or bicubic, and `fill` has three values.
+    """
 
 def gaussian_blur(planes: NDArray[np.uint8], x_radius: float, y_radius: float, /) -> NDArray[np.uint8]:
     """`ImageFilter.GaussianBlur((x_radius, y_radius))`. Neither radius may be negative."""

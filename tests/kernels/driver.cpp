@@ -1,6 +1,6 @@
 // Runs the image code without Python, so that it is quick under an emulator.
 //
-//   driver CODE digest FILE...    prints a digest of each file under many edits and kinds of output
+//   driver CODE digest FILE...    prints a digest of each file under many edits, augmentations and kinds of output
 //   driver CODE train FILE...     indexes the files, and then crops, flips and normalises each once
 //
 // CODE is portable, vector, or narrow, which is vector without AVX-512.
@@ -8,6 +8,9 @@
 #include <cstdio>
 #include <random>
 
+#include "augment/erasing.h"
+#include "augment/mixing.h"
+#include "augment/operations.h"
 #include "image/output.h"
 #include "seek/hash.h"
 #include "workspace.h"
@@ -43,6 +46,59 @@ std::vector<Geometry> geometries(Size size, std::mt19937& chance) {
     return all;
 }
 
+void print_digest(Bytes bytes) {
+    std::printf(" %016" PRIx64, seek::digest(bytes).key);
+}
+
+// Returns every effect, and every warp with every filter.
+std::vector<augment::Entry> entries(std::mt19937& chance) {
+    using namespace augment;
+    std::vector<Entry> all;
+    const auto add = [&](Action action, Effect effect, double most, Filter filter) {
+        const double amount = most * (chance() % 101) / 100;
+        all.push_back(
+            TorchvisionEntry{action, effect, 1, 1, {amount}, 0, action != Action::kEffect, filter, {1, 2, 3}});
+    };
+    for (int number = 0; number <= int(Effect::kHue); ++number) {
+        const Effect effect = Effect(number);
+        const bool takes_level = effect == Effect::kSolarize || effect == Effect::kSolarizeAdd;
+        add(Action::kEffect, effect, takes_level ? 128 : effect == Effect::kPosterize ? 8 : 2, Filter::kNearest);
+    }
+    for (const Filter filter : {Filter::kNearest, Filter::kBilinear, Filter::kBicubic}) {
+        for (const Action action : {Action::kShearX, Action::kShearY}) add(action, Effect::kInvert, 1, filter);
+        for (const Action action : {Action::kRotate, Action::kShiftX}) add(action, Effect::kInvert, 45, filter);
+    }
+    return all;
+}
+
+void print_augmented(const Planes& image, uint64_t key, std::mt19937& chance) {
+    for (const augment::Entry& entry : entries(chance)) {
+        const Planes result = augment::augmented(image, 3, {{augment::Policy{{{entry}}, 1, {}, 0}}}, key).value();
+        std::vector<uint8_t> sample(3 * result.width * result.height);
+        write_sample(result, Table(), {sample.data(), 3, false, false});
+        print_digest({sample.data(), sample.size()});
+    }
+}
+
+// Erases boxes of a batch with noise, and then mixes it.
+void print_mixed(Size size, uint64_t key) {
+    using namespace augment;
+    constexpr size_t kRows = 3;
+    const Dtype dtype = Dtype(key % 4);
+    const Erasing noise{1, {0.3, 0.9}, {-0.5, 0.5}, {1, 2}, Erasing::Fill::kNoisePerPixel, {}, 0};
+    Eraser eraser{{noise}, item_size(dtype), dtype, {}};
+    for (size_t index = 0; index < 2 * kDirections; ++index) eraser.directions.push_back(index / 4096.5 - 1);
+    const size_t row_bytes = 3 * size.width * size.height * item_size(dtype);
+    std::vector<uint8_t> batch(kRows * row_bytes);
+    std::vector<Blend> blends;
+    for (size_t row = 0; row < kRows; ++row) {
+        eraser.erase({batch.data() + row * row_bytes, 3, false, false}, size, key * kRows + row);
+        blends.push_back(Mixer{0.8, 1, {}, 1, 0.3, true}.draw(key * kRows + row, size.height, size.width));
+    }
+    mix({batch.data(), dtype, kRows, 3, size_t(size.height), size_t(size.width), 1}, blends.data());
+    print_digest({batch.data(), batch.size()});
+}
+
 void print_digests(const char* path, uint64_t number, seek::Catalogue& catalogue) {
     static const Table tables[] = {random_table(0), random_table(1), random_table(2), random_table(4), random_table(8)};
     Workspace& workspace = Workspace::of_this_thread();
@@ -61,7 +117,16 @@ void print_digests(const char* path, uint64_t number, seek::Catalogue& catalogue
         Buffer<uint8_t> sample;
         const size_t size = table.item_size * 3 * image->width * image->height;
         write_sample(*image, table, {sample.reserve(size), 3, channels_last, bypass_cache});
-        std::printf(" %016" PRIx64, seek::digest({sample.data(), size}).key);
+        print_digest({sample.data(), size});
+    }
+    std::printf("\n");
+    const Size size{1 + int(chance() % 70), 1 + int(chance() % 20)};
+    const Geometry small{Resize{size, Filter::kBilinear, false}};
+    if (const auto image =
+            checked ? workspace.from_jpeg(*file, small, number, {&catalogue, kMostPixels}) : std::nullopt) {
+        std::printf("augmented");
+        print_augmented(*image, number, chance);
+        print_mixed(size, number);
     }
     std::printf("\n");
 }

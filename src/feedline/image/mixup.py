@@ -1,4 +1,8 @@
-"""Mixup and CutMix, with timm's arguments and Feedline's keys."""
+"""Mixup and CutMix, with timm's arguments and Feedline's keys.
+
+native/augment/mixing.cpp repeats the draws and the arithmetic. The code here defines them, and serves where that
+cannot: without the extension, and for tensors that are on a GPU, need gradients or have gaps.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +15,14 @@ import torch
 from numpy.typing import NDArray
 
 from feedline.errors import ConfigError, whole_number
-from feedline.image.augment.operations import draw_normal
+from feedline.image.augment.entries import draw_normal
+from feedline.image.augment.erasing import bits_of
+from feedline.image.extension import native_missing
 from feedline.sampling.keys import Draws, derive, word
 from feedline.sampling.plan import Step
 
 _MODES = ("batch", "pair", "elem")
+_NATIVE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _CHUNK_BYTES = 1 << 19  # Rows are mixed in chunks, so that the intermediate results stay in the CPU's cache.
 
 
@@ -86,7 +93,13 @@ class Blend(NamedTuple):
     """Says how one sample is mixed with its partner."""
 
     share: float  # This is the weight of the sample's own label, and also of its own pixels if there is no box.
-    box: tuple[slice, slice] | None = None  # CutMix takes these rows and columns from the partner.
+    top: float = -1  # Unless this is negative, CutMix takes this box from the partner.
+    bottom: float = -1
+    left: float = -1
+    right: float = -1
+
+
+Blends = NDArray[np.float64]  # Each sample has a row, which holds a `Blend`.
 
 
 @dataclass(frozen=True)
@@ -123,26 +136,34 @@ class Mixer:
         blends = self._draw_all(batch_key, keys, images.shape[-2:])
         count, half = len(images), len(images) // 2
         targets = _dense_targets(labels, count, self.classes, self.smoothing, self.multi_label)
-        if count > 1 and any(blend != Blend(1.0) for blend in blends):
+        if count > 1 and (blends != Blend(1.0)).any():
             exact = images if images.is_floating_point() else images.float()
-            # NumPy does the work where it can, because unlike torch it starts no threads of its own.
-            fits_numpy = exact.is_cpu and exact.dtype in (torch.float32, torch.float64) and not exact.requires_grad
-            _mix_rows(exact.numpy() if fits_numpy else exact, blends)
+            if native_missing() or not _mix_natively(exact, blends):
+                _mix_rows(exact, [Blend(*row) for row in blends.tolist()])
             if exact is not images:
                 images.copy_(exact.round_())
             partners = [*range(half, 2 * half), *range(half), *[0] * (count % 2)]
-            shares = np.array([[blend.share] for blend in blends], np.float32)
+            shares = blends[:, :1].astype(np.float32)
             targets = targets * shares + targets[partners] * (1 - shares)
         return images, torch.from_numpy(targets).to(images.device)
 
-    def _draw_all(self, batch_key: int, keys: Sequence[int], size: Sequence[int]) -> list[Blend]:
+    def _draw_all(self, batch_key: int, keys: Sequence[int], size: Sequence[int]) -> Blends:
         if self.mode == "batch":
-            return [self._draw(batch_key, size)] * len(keys)
+            return self._draw_each([batch_key], size).repeat(len(keys), axis=0)
         if self.mode == "pair":
             half = len(keys) // 2
             keys = [*keys[:half], *keys[:half], *keys[2 * half :]]
-        drawn = {key: self._draw(derive(key, "mixup"), size) for key in dict.fromkeys(keys)}
-        return [drawn[key] for key in keys]
+        return self._draw_each([derive(key, "mixup") for key in keys], size)
+
+    def _draw_each(self, keys: Sequence[int], size: Sequence[int]) -> Blends:
+        if native_missing():
+            return np.array([self._draw(key, size) for key in keys], np.float64).reshape(-1, len(Blend._fields))
+        from feedline import _native
+
+        height, width = size if self.cutmix_alpha else (1, 1)
+        blends = np.empty((len(keys), len(Blend._fields)))
+        _native.draw_blends(self, np.array(keys, np.uint64), height, width, blends)
+        return blends
 
     def _draw(self, key: int, size: Sequence[int]) -> Blend:
         draws = Draws(key, 0)
@@ -155,7 +176,7 @@ class Mixer:
         rows, columns = (self._span(side, share, draws) for side in size)
         if self.corrects or self.sides is not None:
             share = 1 - (rows.stop - rows.start) * (columns.stop - columns.start) / math.prod(size)
-        return Blend(share, (rows, columns))
+        return Blend(share, rows.start, rows.stop, columns.start, columns.stop)
 
     def _span(self, side: int, share: float, draws: Draws) -> slice:
         if self.sides is not None:
@@ -167,7 +188,26 @@ class Mixer:
         return slice(max(centre - length // 2, 0), min(centre + (length + 1) // 2, side))
 
 
+def _mix_natively(images: torch.Tensor, blends: Blends) -> bool:
+    if not images.is_cpu or images.requires_grad or images.dtype not in _NATIVE_DTYPES or not images.numel():
+        return False
+    from feedline import _native
+
+    bits = bits_of(images)
+    if bits.flags.c_contiguous:
+        rows = bits.reshape(len(bits), -1, *(1, 1, *bits.shape[1:])[-2:], 1)
+    elif images.is_contiguous(memory_format=torch.channels_last):
+        rows = bits.transpose(0, 2, 3, 1)[:, np.newaxis]
+    else:
+        return False
+    _native.mix_rows(rows, str(images.dtype), blends)
+    return True
+
+
 def _mix_rows(images: Any, blends: Sequence[Blend]) -> None:
+    # NumPy does the work where it can, because unlike torch it starts no threads of its own.
+    if images.is_cpu and images.dtype in (torch.float32, torch.float64) and not images.requires_grad:
+        images = images.numpy()
     half = len(images) // 2
     if len(images) % 2:
         _take(images[-1], images[0], blends[-1])
@@ -182,8 +222,9 @@ def _mix_rows(images: Any, blends: Sequence[Blend]) -> None:
 
 
 def _take(own: Any, partner: Any, blend: Blend) -> None:
-    if blend.box is not None:
-        own[(..., *blend.box)] = partner[(..., *blend.box)]
+    if blend.top >= 0:
+        box = ..., slice(int(blend.top), int(blend.bottom)), slice(int(blend.left), int(blend.right))
+        own[box] = partner[box]
     elif blend.share != 1:
         own *= blend.share
         own += partner * (1 - blend.share)

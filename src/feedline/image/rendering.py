@@ -42,7 +42,9 @@ class Renderer:
         table: NDArray[Any] | None = None,
         store: SeekStore | None = None,
         exif: bool = False,
+        **augmentations: Any,
     ) -> None:
+        """`augmentations` go to the extension. A subclass that passes any must do the same in `_declined`."""
         self._geometry = geometry
         self._table = None if table is None else np.array(table, order="C")
         self._store = store
@@ -52,7 +54,7 @@ class Renderer:
             from feedline import _native
 
             with contextlib.suppress(ValueError):  # Pillow takes over if a step's numbers are out of range.
-                self._pipeline = _native.Pipeline(geometry, self._table, exif)
+                self._pipeline = _native.Pipeline(geometry, self._table, exif, **augmentations)
             self._take_costs = _native.take_costs
 
     @spent_on(TRANSFORM)
@@ -119,6 +121,10 @@ class Renderer:
         """Do what `file` does, for (H, W, C) pixels."""
         if self._pipeline and (result := self._pipeline.array(image, key)) is not None:
             return self._typed(result)
+        return self._declined(image, key)
+
+    def _declined(self, image: NDArray[np.uint8], key: int) -> NDArray[Any]:
+        """Render an image that the extension has not."""
         pixels = to_pixels(apply_with_pillow(self._geometry, to_image(image), key))
         planes = pixels.transpose(2, 0, 1)
         if self._table is None:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from feedline.errors import warn
-from feedline.image.augment.operations import Eraser, bits_of
-from feedline.image.augment.rendering import AugmentingRenderer
+from feedline.image.augment.erasing import Eraser, bits_of
+from feedline.image.augment.rendering import renderer_for
 from feedline.image.decoding import File, Files, Pixels, open_rgb, read_info, to_image
 from feedline.image.extension import native_missing
 from feedline.image.recipe import Geometry
@@ -119,9 +119,7 @@ class ImageReader(Reader):
         """Make a renderer for the native work that is left once the first `step` steps of the geometry are done."""
         geometry, operations = self.translation.geometry[step:], self.translation.operations
         bits, eraser = (None, None) if table is None else (bits_of(table), self._erasers.get(table.dtype))
-        if operations or eraser:
-            return AugmentingRenderer(geometry, operations, bits, eraser, self.store, self.exif)
-        return Renderer(geometry, bits, self.store, self.exif)
+        return renderer_for(geometry, operations, bits, eraser, self.store, self.exif)
 
     def _as_result(self, rendered: NDArray[Any]) -> Any:
         """Turn rendered pixels into the image, tensor or array that the known transforms would have returned."""

@@ -25,8 +25,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import feedline
-from feedline.image.augment.operations import standard_normal
-from feedline.image.translate.from_torchvision import _shifts
+from feedline.image.augment.entries import torchvision_shifts
+from feedline.image.augment.erasing import standard_normal
 from feedline.image.translate.recognize import recognize
 
 NEAREST, BILINEAR, BICUBIC = (v1.InterpolationMode(name) for name in ("nearest", "bilinear", "bicubic"))
@@ -126,7 +126,7 @@ def test_an_augmentation_draws_as_torchvision_does(T, name):
 @pytest.mark.parametrize("bins", [10, 31])
 def test_shifts_are_torchvisions_at_every_size(bins):
     for side in range(1, 1400):
-        assert _shifts(side, bins) == tuple(torch.linspace(0.0, 150.0 / 331.0 * side, bins).int().tolist())
+        assert torchvision_shifts(side, bins) == tuple(torch.linspace(0.0, 150.0 / 331.0 * side, bins).int().tolist())
 
 
 def test_files_of_any_size_are_augmented_before_their_geometry(folder):

@@ -312,7 +312,7 @@ def test_every_trial_passes_and_takes_no_draw(fresh_trials, monkeypatch):
     used, dispatcher, before = [], patches._dispatcher, generators()
     monkeypatch.setattr(patches, "_dispatcher", lambda *pair: used.append(pair) or dispatcher(*pair))
     assert why_off() is None
-    assert len(used) == 22
+    assert len(used) == 23
     assert [stock for ours, stock in used if getattr(ours, "func", None) is patches._count_failed_trial] == []
     assert len(trials.pass_orders()) == 6
     assert trials.decoding_passes()

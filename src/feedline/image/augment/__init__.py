@@ -1,1 +1,1 @@
-"""Augments pixels. `operations` draw the parameters, `effects` change the pixels, and `rendering` runs them."""
+"""Augments pixels. `operations` and `entries` draw, `effects` and `erasing` change pixels, `rendering` runs them."""

@@ -1,19 +1,16 @@
-"""Changes an image's pixels once an augmentation's parameters are drawn. The results are always equal to Pillow's.
+"""Changes an image's pixels once an augmentation's parameters are drawn. These define the right pixels.
 
-An image stays in whichever form the last effect left it, since each conversion costs as much as a cheap effect. Shears,
-shifts and rotations are native, since Pillow takes longer over one than Feedline takes over a whole JPEG.
+native/augment/effects.cpp does the same far more quickly. Here an image stays in whichever form the last effect left
+it, since each conversion costs as much as a cheap effect.
 """
 
-import functools
 import math
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from feedline.image.decoding import Pixels, to_image, to_pixels
-from feedline.image.extension import native_missing
 from feedline.image.recipe import Colour
-from feedline.sampling.keys import words
 
 Picture = Pixels | Image.Image  # No effect changes one in place.
 Matrix = tuple[float, float, float, float, float, float]  # It maps a point of the result to a point of the source.
@@ -96,46 +93,10 @@ def hue(picture: Picture, turns: float) -> Picture:
 
 
 def affine(picture: Picture, matrix: Matrix, resampling: Image.Resampling, fill: Colour) -> Picture:
-    if resampling != Image.Resampling.NEAREST and native_missing() is None and _native_is_exact():
-        result = _affine_natively(as_pixels(picture), matrix, resampling, fill)
-        if result is not None:
-            return result
-    return _affine_with_pillow(picture, matrix, resampling, fill)
-
-
-def rotate(picture: Picture, degrees: float, resampling: Image.Resampling, fill: Colour) -> Picture:
-    if resampling == Image.Resampling.NEAREST:
-        image = as_image(picture)
-        return image.rotate(degrees, resampling, fillcolor=fill[: len(image.mode)])
-    angle = -math.radians(degrees % 360.0)
-    cos, sin = round(math.cos(angle), 15), round(math.sin(angle), 15)  # Image.rotate rounds them like this.
-    x, y = (side / 2 for side in size_of(picture))
-    return affine(picture, (cos, sin, cos * -x + sin * -y + x, -sin, cos, sin * x + cos * -y + y), resampling, fill)
-
-
-def _affine_with_pillow(picture: Picture, matrix: Matrix, resampling: Image.Resampling, fill: Colour) -> Picture:
     image = as_image(picture)
     return image.transform(image.size, Image.Transform.AFFINE, matrix, resampling, fillcolor=fill[: len(image.mode)])
 
 
-def _affine_natively(pixels: Pixels, matrix: Matrix, resampling: Image.Resampling, fill: Colour) -> Pixels | None:
-    from feedline import _native
-
-    result = np.empty(pixels.shape, np.uint8)
-    return result if _native.warp(pixels, matrix, resampling == Image.Resampling.BICUBIC, fill, result) else None
-
-
-@functools.cache
-def _native_is_exact() -> bool:
-    """Tell whether the native code rounds as this Pillow does, which one built with fused multiply-adds does not.
-
-    The matrices hold fifths, because those put many results right on a whole value, where a difference shows.
-    """
-    pixels = words(0, np.arange(64 * 64 * 3)).astype(np.uint8).reshape(64, 64, 3)
-    cases = [
-        (pixels, matrix, resampling, (1, 2, 3))
-        for matrix in ((1.0, 0.2, 0.0, 0.0, 1.0, 0.0), (0.8, 0.6, -9.0, -0.6, 0.8, 20.0))
-        for resampling in (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)
-    ]
-    results = ((_affine_natively(*case), as_pixels(_affine_with_pillow(*case))) for case in cases)
-    return all(ours is not None and np.array_equal(ours, pillows) for ours, pillows in results)
+def rotate(picture: Picture, degrees: float, resampling: Image.Resampling, fill: Colour) -> Picture:
+    image = as_image(picture)
+    return image.rotate(degrees, resampling, fillcolor=fill[: len(image.mode)])

@@ -1,122 +1,135 @@
-"""Renders samples whose transform augments pixels: native geometry, the operations, the native table, then erasing."""
+"""Renders samples whose transform augments pixels: the geometry, the operations, the table, and then erasing."""
 
-import contextlib
-import math
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from feedline.image import recipe
-from feedline.image.augment.effects import as_pixels
-from feedline.image.augment.operations import Eraser, Operation, apply_all
+from feedline.image.augment import effects
+from feedline.image.augment.entries import TorchvisionEntry
+from feedline.image.augment.erasing import Eraser
+from feedline.image.augment.operations import Grayscale, Jitter, Operation, Policy, apply_all
 from feedline.image.decoding import File, Files, Pixels
-from feedline.image.recipe import fixed_size
+from feedline.image.extension import native_missing
+from feedline.image.recipe import Geometry
 from feedline.image.rendering import Indices, Renderer, blaming, check_fit
 from feedline.image.seek_cache import SeekStore
-from feedline.sampling.keys import Keys
+from feedline.sampling.keys import Keys, words
 from feedline.util.timing import TRANSFORM, spent_on
 
-# Samples pass each stage in groups, which are large enough to take the GIL rarely and small enough for the CPU's cache.
-_GROUP_BYTES = 1 << 20
+_FIRST = np.zeros(1, np.int64)
 
 
-class AugmentingRenderer(Renderer):
-    """Has a `Renderer`'s methods, and runs the operations between two plain renderers."""
+def renderer_for(
+    geometry: Geometry,
+    operations: tuple[Operation, ...],
+    table: NDArray[Any] | None,
+    eraser: Eraser | None,
+    store: SeekStore | None = None,
+    exif: bool = False,
+) -> Renderer:
+    if not operations and not eraser:
+        return Renderer(geometry, table, store, exif)
+    staged = StagedRenderer(geometry, operations, table, eraser, store, exif)
+    if native_missing() or (operations and not native_effects_are_exact()):
+        return staged
+    return _NativeRenderer(staged, geometry, table, store, exif, operations=operations, eraser=eraser)
+
+
+class _NativeRenderer(Renderer):
+    """Does all the work for a run of samples in one call of the extension."""
+
+    def __init__(self, staged: "StagedRenderer", *arguments: Any, **augmentations: Any) -> None:
+        super().__init__(*arguments, **augmentations)
+        self._staged = staged
+
+    def _declined(self, image: NDArray[np.uint8], key: int) -> NDArray[Any]:
+        return self._staged.array(image, key)
+
+
+class StagedRenderer(Renderer):
+    """Has a `Renderer`'s methods, and runs the operations through Pillow, between two plain renderers."""
 
     def __init__(
         self,
-        geometry: recipe.Geometry,
+        geometry: Geometry,
         operations: tuple[Operation, ...],
         table: NDArray[Any] | None,
         eraser: Eraser | None,
-        store: SeekStore | None,
+        store: SeekStore | None = None,
         exif: bool = False,
     ) -> None:
-        self._geometry, self._operations, self._eraser = geometry, operations, eraser
+        self._operations, self._eraser = operations, eraser
         self._geometry_pass, self._table_pass = Renderer(geometry, None, store, exif), Renderer((), table)
 
     def files(
         self, paths: Files, indices: Indices, keys: Keys, out: NDArray[Any], rows: Indices, done: NDArray[np.uint8]
     ) -> None:
-        size = fixed_size(self._geometry)
-
-        def apply_geometry(group: slice) -> Any:
-            if size is None:
-                return [self._geometry_pass.file(paths[int(indices[group][0])], int(keys[group][0]))]
-            shaped, staged_rows = _staging(len(indices[group]), 3, size)
-            self._geometry_pass.files(paths, indices[group], keys[group], shaped, staged_rows, done[group])
-            return shaped
-
-        for group in _groups(len(indices), size, out):
-            self._finish_group(
-                apply_geometry(group), keys[group], out, rows[group], _blame_among(paths, indices[group])
-            )
-            done[group] = 1
+        for sample, (index, key) in enumerate(zip(indices.tolist(), keys.tolist(), strict=True)):
+            shaped = self._geometry_pass.file(path := paths[index], key)
+            with blaming(path):
+                self._finish_into(shaped, key, out, rows[sample : sample + 1])
+            done[sample] = 1
 
     def arrays(self, images: NDArray[np.uint8], indices: Indices, keys: Keys, out: NDArray[Any], rows: Indices) -> None:
-        size = fixed_size(self._geometry, (images.shape[1], images.shape[2]))
-
-        def apply_geometry(group: slice) -> Any:
-            if size is None:
-                return [self._geometry_pass.array(images[indices[group][0]], int(keys[group][0]))]
-            shaped, staged_rows = _staging(len(indices[group]), images.shape[3], size)
-            self._geometry_pass.arrays(images, indices[group], keys[group], shaped, staged_rows)
-            return shaped
-
-        for group in _groups(len(indices), size, out):
-            self._finish_group(apply_geometry(group), keys[group], out, rows[group], contextlib.nullcontext)
+        for sample, (index, key) in enumerate(zip(indices.tolist(), keys.tolist(), strict=True)):
+            self._finish_into(self._geometry_pass.array(images[index], key), key, out, rows[sample : sample + 1])
 
     def file(self, path: File, key: int) -> NDArray[Any]:
         shaped = self._geometry_pass.file(path, key)
         with blaming(path):
-            return self._finish_one(shaped, key)
+            return self._finished(shaped, key)
 
     def array(self, image: NDArray[np.uint8], key: int) -> NDArray[Any]:
-        return self._finish_one(self._geometry_pass.array(image, key), key)
+        return self._finished(self._geometry_pass.array(image, key), key)
 
     def _augmented(self, shaped: NDArray[np.uint8], key: int) -> Pixels:
-        return as_pixels(apply_all(self._operations, shaped.transpose(1, 2, 0), key))
+        return np.ascontiguousarray(effects.as_pixels(apply_all(self._operations, shaped.transpose(1, 2, 0), key)))
 
     @spent_on(TRANSFORM)
-    def _finish_one(self, shaped: NDArray[np.uint8], key: int) -> NDArray[Any]:
+    def _finished(self, shaped: NDArray[np.uint8], key: int) -> NDArray[Any]:
         sample = self._table_pass.array(self._augmented(shaped, key), key)
         if self._eraser:
             self._eraser.erase(sample, key)
         return sample
 
     @spent_on(TRANSFORM)
-    def _finish_group(
-        self, shaped: Any, keys: Keys, out: NDArray[Any], rows: Indices, blame: Callable[[int], Any]
-    ) -> None:
-        """`shaped` holds a (C, H, W) array for each sample. The context `blame(k)` names sample k in an error."""
-        _, channels, height, width = out.shape
-        in_place = isinstance(shaped, np.ndarray) and shaped.shape[1:] == out.shape[1:]
-        staged = (shaped if in_place else _staging(len(keys), channels, (height, width))[0]).transpose(0, 2, 3, 1)
-        for number, key in enumerate(keys.tolist()):
-            try:
-                pixels = self._augmented(shaped[number], key)
-                check_fit(pixels.transpose(2, 0, 1), out)
-            except Exception:
-                with blame(number):
-                    raise
-            staged[number] = pixels  # NumPy skips the copy if no operation ran, since both are then the same memory.
-        self._table_pass.arrays(staged, np.arange(len(keys), dtype=np.int64), keys, out, rows)
+    def _finish_into(self, shaped: NDArray[np.uint8], key: int, out: NDArray[Any], row: Indices) -> None:
+        pixels = self._augmented(shaped, key)
+        check_fit(pixels.transpose(2, 0, 1), out)
+        self._table_pass.arrays(pixels[np.newaxis], _FIRST, np.array([key], np.uint64), out, row)
         if self._eraser:
-            for row, key in zip(rows.tolist(), keys.tolist(), strict=True):
-                self._eraser.erase(out[row], key)
+            self._eraser.erase(out[row[0]], key)
 
 
-def _groups(count: int, size: recipe.Size, out: NDArray[Any]) -> list[slice]:
-    length = 1 if size is None else max(_GROUP_BYTES // (out.shape[1] * math.prod(size)), 1)
-    return [slice(start, start + length) for start in range(0, count, length)]
+@functools.cache
+def native_effects_are_exact() -> bool:
+    """Tell whether the extension rounds as this Pillow does, which one built with fused multiply-adds does not.
 
+    Fifths and tenths put many results right on a whole value, where a difference shows.
+    """
+    from feedline import _native
 
-def _staging(count: int, channels: int, size: tuple[int, int]) -> tuple[NDArray[np.uint8], Indices]:
-    """Return an empty channels-last batch, and the numbers of its rows."""
-    return np.empty((count, *size, channels), np.uint8).transpose(0, 3, 1, 2), np.arange(count, dtype=np.int64)
+    def entry(name: str, resampling: Image.Resampling, *magnitudes: float) -> Operation:
+        only = TorchvisionEntry(name, 1, magnitudes, len(magnitudes), 0, False, resampling, (1, 2, 3))
+        return Policy(((only,),), 1, None, 0)
 
-
-def _blame_among(paths: Files, indices: Indices) -> Callable[[int], Any]:
-    return lambda number: blaming(paths[int(indices[number])])
+    nearest, *smooth = (Image.Resampling[name] for name in ("NEAREST", "BILINEAR", "BICUBIC"))
+    blends = effects.brightness, effects.contrast, effects.saturation, effects.sharpness
+    amounts = [(effect, factor) for effect in blends for factor in (0.6, 1.1)]
+    amounts += [(effects.hue, 0.13), (effects.blur, 0.3), (effects.blur, 1.7)]
+    warps = ("ShearX", 0.2), ("ShearY", 0.2), ("TranslateX", 3), ("Rotate", 36.86989764584402)  # Its sine is 0.6.
+    trials = [
+        *(Jitter(((effect, amount, amount),), 0) for effect, amount in amounts),
+        *(entry(name, resampling, magnitude) for name, magnitude in warps for resampling in (nearest, *smooth)),
+        *(entry(name, nearest) for name in ("AutoContrast", "Equalize")),
+        Grayscale(),
+    ]
+    pixels = (words(0, np.arange(64 * 64 * 3)) % np.uint64(230) + np.uint64(9)).astype(np.uint8).reshape(64, 64, 3)
+    for trial in trials:
+        ours = _native.Pipeline((), None, operations=(trial,)).array(pixels, 0)
+        if ours is None or not np.array_equal(ours.transpose(1, 2, 0), effects.as_pixels(trial.apply(pixels, 0))):
+            return False
+    return True

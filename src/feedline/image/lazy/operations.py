@@ -44,6 +44,7 @@ _PATIENCE, _RETRY_EVERY = 8, 32
 _WHOLE_NUMBERS = (int, np.integer)
 _NUMBERS = (int, float, np.integer, np.floating)
 _NEAREST, _BILINEAR, _BICUBIC = Image.Resampling.NEAREST, Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
+_SMOOTH = (3, 3), 13, 0, (1, 1, 1, 1, 5, 1, 1, 1, 1)
 _FLIPS: dict[int, list[Edit]] = {
     Image.Transpose.FLIP_LEFT_RIGHT: [("flip", False)],
     Image.Transpose.FLIP_TOP_BOTTOM: [("flip", True)],
@@ -170,7 +171,7 @@ def transform(
     """Do the affine warps behind `rotate`, shears and shifts."""
     if not (isinstance(method, int) and method == Image.Transform.AFFINE and type(size) is tuple):
         return None
-    if not (isinstance(resample, int) and resample in (_BILINEAR, _BICUBIC) and type(data) in (tuple, list)):
+    if not (isinstance(resample, int) and resample in (_NEAREST, _BILINEAR, _BICUBIC) and type(data) in (tuple, list)):
         return None
     bands = len(image.mode)
     fill = (0,) * bands if fillcolor is None else fillcolor if type(fillcolor) is tuple else (fillcolor,)
@@ -178,13 +179,13 @@ def transform(
         return None
     if size != image.size or len(data) != 6 or not all(isinstance(each, int | float) for each in data):
         return None
-    if (pixels := any_pixels(image)) is None:
+    if (
+        pixels := lazy_pixels(image) if resample == _NEAREST else any_pixels(image)
+    ) is None or pixels.mode not in MODES:
         return None
-    source = pixels.interleaved()
-    result = np.empty_like(source)
-    if not _native.warp(source, tuple(data), resample == _BICUBIC, fill * (3 // bands), result):
-        return None
-    return reading.new_image(InterleavedPixels(pixels.mode, result), image)
+    planes = pixels.planes() if len(set(fill)) == 1 else pixels.all_planes()
+    result = _native.warp(planes, tuple(data), int(resample), fill * (3 // bands))
+    return None if result is None else reading.new_image(from_planes(pixels.mode, result), image)
 
 
 def convert(reading: Reading, image: Image.Image, /, mode: Any) -> Image.Image | None:
@@ -240,7 +241,16 @@ def point(reading: Reading, image: Image.Image, /, lut: Any) -> Image.Image | No
     return reading.new_image(from_planes(pixels.mode, _native.map_levels(pixels.all_planes(), table)), image)
 
 
+def equalize(reading: Reading, image: Image.Image, /) -> Image.Image | None:
+    if (pixels := lazy_pixels(image)) is None or pixels.mode not in MODES:
+        return None
+    return reading.new_image(from_planes(pixels.mode, _native.equalize(pixels.planes())), image)
+
+
 def blur(reading: Reading, image: Image.Image, /, filter: Any) -> Image.Image | None:
+    """Do a Gaussian blur, or the smoothing that `ImageEnhance.Sharpness` starts with."""
+    if filter is ImageFilter.SMOOTH and filter.filterargs == _SMOOTH and (pixels := any_pixels(image)) is not None:
+        return reading.new_image(from_planes(pixels.mode, _native.smooth(pixels.planes())), image)
     if type(filter) is not ImageFilter.GaussianBlur or list(vars(filter)) != ["radius"]:
         return None
     radius: Any = filter.radius

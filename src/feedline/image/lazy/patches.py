@@ -15,7 +15,7 @@ from functools import partial
 from types import FrameType, FunctionType
 from typing import Any
 
-from PIL import Image, ImageEnhance, ImageFile
+from PIL import Image, ImageEnhance, ImageFile, ImageOps
 
 from feedline import _native
 from feedline.image.lazy import operations, pillow_internals, trials
@@ -115,6 +115,7 @@ def _pillow() -> Iterator[Patch | None]:
     yield _attribute(Image.Image, "resize", partial(operations.resize, orders), lambda stock: bool(orders))
     yield _attribute(Image, "blend", operations.blend, lambda stock: trials.blend_passes())
     yield _attribute(Image, "fromarray", operations.fromarray, trials.fromarray_passes)
+    yield _attribute(ImageOps, "equalize", operations.equalize, partial(trials.function_passes, operations.equalize))
     for kind, enhance in (
         (ImageEnhance.Brightness, _native.adjust_brightness),
         (ImageEnhance.Contrast, _native.adjust_contrast),

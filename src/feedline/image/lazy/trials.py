@@ -39,11 +39,13 @@ _ARGUMENTS: dict[str, tuple[tuple[Any, ...], ...]] = {
     "transpose": ((0,), (1,), (3,)),
     "convert": (("L",), ("RGB",), ("HSV",)),
     "point": ((_TABLE,), (_TABLE[:256],), ([level * 0.7 for level in _TABLE],)),
-    "filter": tuple((ImageFilter.GaussianBlur(radius),) for radius in (0.3, 1.7, (5.2, 0.9))),
+    "filter": (*((ImageFilter.GaussianBlur(radius),) for radius in (0.3, 1.7, (5.2, 0.9))), (ImageFilter.SMOOTH,)),
     # Fifths put many results right on a whole value, where a Pillow with fused multiply-adds rounds differently.
     "transform": (
         ((WIDTH, HEIGHT), 0, (1.0, 0.2, 0.0, 0.0, 1.0, 0.0), 2),
         ((WIDTH, HEIGHT), 0, (0.8, 0.6, -9.0, -0.6, 0.8, 20.0), 3),
+        ((WIDTH, HEIGHT), 0, (0.8, 0.6, -9.0, -0.6, 0.8, 20.0), 0),
+        ((WIDTH, HEIGHT), 0, (0.2, 0.0, 0.1, 0.0, 1.2, -3.0), 0),
     ),
     "adjust_hue": ((0.13,), (-0.29,)),
     "to_grayscale": ((3,),),

@@ -12,71 +12,28 @@ import hashlib
 import inspect
 import math
 import textwrap
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
-from PIL import Image
-
 from feedline.image import recipe
-from feedline.image.augment import effects
-from feedline.image.augment.effects import Picture
-from feedline.image.augment.operations import Erasing, Operation, Policy, draw_normal, draw_sign
+from feedline.image.augment.entries import TIMM_FULL_MAGNITUDE, TIMM_MATRICES, TIMM_PLAIN, TimmEntry
+from feedline.image.augment.erasing import Erasing
+from feedline.image.augment.operations import Operation, Policy
 from feedline.image.translate import settings
 from feedline.image.translate.settings import Unsupported
 from feedline.image.translate.timm_digests import DIGESTS
-from feedline.sampling.keys import Draws
 
 POINTWISE = ("ToNumpy", "ToTensor", "MaybeToTensor", "MaybePILToTensor")
 
 _MODULES = ("timm.data.transforms", "timm.data.auto_augment", "timm.data.random_erasing")
 _WITHOUT_EFFECT = ("annotation", "returns", "type_comment", "kind", "ctx")
-_FULL_MAGNITUDE = 10.0
 
-# These stand in for timm's level functions. Each turns a share of the full magnitude into the effect's argument, and
-# some use a lower and an upper bound for that.
-_LEVELS: dict[str, Callable[[float, float, float, Draws], float]] = {
-    "_rotate_level_to_arg": lambda share, _, __, draws: draw_sign(share * 30.0, draws),
-    "_shear_level_to_arg": lambda share, _, __, draws: draw_sign(share * 0.3, draws),
-    "_translate_abs_level_to_arg": lambda share, _, most, draws: draw_sign(share * most, draws),
-    "_translate_rel_level_to_arg": lambda share, _, most, draws: draw_sign(share * most, draws),
-    "_enhance_level_to_arg": lambda share, *_: share * 1.8 + 0.1,
-    "_enhance_increasing_level_to_arg": lambda share, _, __, draws: max(0.1, 1.0 + draw_sign(share * 0.9, draws)),
-    "_minmax_level_to_arg": lambda share, least, most, _: max(least, min(most, least + (most - least) * share)),
-    "_posterize_level_to_arg": lambda share, *_: int(share * 4),
-    "_posterize_increasing_level_to_arg": lambda share, *_: 4 - int(share * 4),
-    "_posterize_original_level_to_arg": lambda share, *_: int(share * 4) + 4,
-    "_solarize_level_to_arg": lambda share, *_: min(256, int(share * 256)),
-    "_solarize_increasing_level_to_arg": lambda share, *_: 256 - min(256, int(share * 256)),
-    "_solarize_add_level_to_arg": lambda share, *_: min(128, int(share * 110)),
-}
-_PLAIN = {"auto_contrast": effects.auto_contrast, "equalize": effects.equalize, "invert": effects.invert}
-_GRADED: dict[str, Callable[[Picture, float], Picture]] = {
-    "posterize": effects.posterize,
-    "solarize": effects.solarize,
-    "solarize_add": effects.solarize_add,
-    "color": effects.saturation,
-    "contrast": effects.contrast,
-    "brightness": effects.brightness,
-    "sharpness": effects.sharpness,
-    "gaussian_blur": effects.blur,
-    "desaturate": lambda picture, amount: effects.saturation(picture, min(1.0, max(0.0, 1.0 - amount))),
-}
-_MATRICES: dict[str, Callable[[float, int, int], effects.Matrix]] = {
-    "shear_x": lambda amount, width, height: (1, amount, 0, 0, 1, 0),
-    "shear_y": lambda amount, width, height: (1, 0, 0, amount, 1, 0),
-    "translate_x_abs": lambda amount, width, height: (1, 0, amount, 0, 1, 0),
-    "translate_y_abs": lambda amount, width, height: (1, 0, 0, 0, 1, amount),
-    "translate_x_rel": lambda amount, width, height: (1, 0, amount * width, 0, 1, 0),
-    "translate_y_rel": lambda amount, width, height: (1, 0, 0, 0, 1, amount * height),
-}
 # An effect is exact only for the arguments that its usual level functions give, whose names begin like this.
 _LEVEL_PREFIXES = {
     **dict.fromkeys(["color", "contrast", "brightness", "sharpness"], "_enhance"),
     **dict.fromkeys(["gaussian_blur", "gaussian_blur_rand", "desaturate"], "_minmax"),
-    **{name: "_" + name.replace("_x", "").replace("_y", "") for name in _MATRICES},
+    **{name: "_" + name.replace("_x", "").replace("_y", "") for name in TIMM_MATRICES},
     **{name: "_" + name for name in ("rotate", "posterize", "solarize", "solarize_add")},
 }
 
@@ -149,44 +106,6 @@ def _erasing(transform: Any, channels: int, stream: int) -> Erasing:
     )
 
 
-@dataclass(frozen=True)
-class _TimmEntry:
-    """Stands in for an `AugmentOp`, which is known by its two functions, whatever name it was given."""
-
-    effect: str
-    level: str | None
-    bounds: tuple[float, float]
-    probability: float
-    magnitude: float
-    deviation: float  # If this is infinite, the draw is uniform from 0 to `magnitude`.
-    ceiling: float
-    resamplings: tuple[Image.Resampling, ...]
-    fill: recipe.Colour
-
-    def apply(self, picture: Picture, draws: Draws) -> Picture:
-        if draws.uniform() >= self.probability:
-            return picture
-        if self.level is None:
-            return _PLAIN[self.effect](picture)
-        amount = _LEVELS[self.level](self._magnitude(draws) / _FULL_MAGNITUDE, *self.bounds, draws)
-        if self.effect in _GRADED:
-            return _GRADED[self.effect](picture, amount)
-        if self.effect == "gaussian_blur_rand":
-            return effects.blur(picture, draws.uniform(0.1, 2.0 * amount))
-        resampling = self.resamplings[draws.below(len(self.resamplings))]
-        if self.effect == "rotate":
-            return effects.rotate(picture, amount, resampling, self.fill)
-        return effects.affine(picture, _MATRICES[self.effect](amount, *effects.size_of(picture)), resampling, self.fill)
-
-    def _magnitude(self, draws: Draws) -> float:
-        magnitude = self.magnitude
-        if self.deviation == math.inf:
-            magnitude = draws.uniform(0, magnitude)
-        elif self.deviation > 0:
-            magnitude += self.deviation * draw_normal(draws)
-        return max(0.0, min(magnitude, self.ceiling))
-
-
 def _rand_augment(transform: Any, channels: int, stream: int) -> Policy:
     options = tuple((_entry(each, channels),) for each in transform.ops)
     count, weights = settings.whole("num_layers", transform.num_layers, 0), None
@@ -207,12 +126,12 @@ def _auto_augment(transform: Any, channels: int, stream: int) -> Policy:
     )
 
 
-def _entry(operation: Any, channels: int) -> _TimmEntry:
+def _entry(operation: Any, channels: int) -> TimmEntry:
     if class_name(operation) != "AugmentOp":
         raise Unsupported(f"holds a {type(operation).__name__}; use timm's AugmentOp to run natively")
     effect = _function_name(operation.aug_fn)
     level, bounds = _level(operation.level_fn, operation.hparams)
-    if not (effect in _PLAIN if level is None else level.startswith(_LEVEL_PREFIXES[effect])) or (
+    if not (effect in TIMM_PLAIN if level is None else level.startswith(_LEVEL_PREFIXES[effect])) or (
         effect == "solarize_add" and level != "_solarize_add_level_to_arg"
     ):
         raise Unsupported(f"pairs {effect} with {level}; keep timm's own pairs to run natively")
@@ -225,14 +144,14 @@ def _entry(operation: Any, channels: int) -> _TimmEntry:
         raise settings.bad_value(
             "kwargs", operation.kwargs, "an interpolation, and a fill with a number for each channel,"
         )
-    return _TimmEntry(
+    return TimmEntry(
         effect,
         level,
         bounds,
         settings.probability(operation.prob),
         settings.number("magnitude", operation.magnitude),
         math.inf if operation.magnitude_std == math.inf else settings.number("magnitude_std", operation.magnitude_std),
-        settings.number("magnitude_max", operation.magnitude_max or _FULL_MAGNITUDE),
+        settings.number("magnitude_max", operation.magnitude_max or TIMM_FULL_MAGNITUDE),
         resamplings,
         settings.colour(fill, channels),
     )

@@ -5,26 +5,28 @@ transform calls, its module for PIL images, torch's hook dicts, and what v2 keep
 `_log_ratio`, `_policies` and the augmentation spaces). tests/image/test_library_internals.py fails when they change.
 """
 
-import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torchvision import transforms as v1
 from torchvision.transforms import _functional_pil, v2
 from torchvision.transforms._presets import ImageClassification
 
 from feedline.image import recipe
 from feedline.image.augment import effects
-from feedline.image.augment.effects import Picture
-from feedline.image.augment.operations import Erasing, Grayscale, Jitter, Operation, Policy, RandomChoice, draw_sign
+from feedline.image.augment.entries import (
+    TORCHVISION_NAMES,
+    TORCHVISION_PLAIN,
+    TORCHVISION_SHIFTS,
+    TorchvisionEntry,
+    torchvision_shifts,
+)
+from feedline.image.augment.erasing import Erasing
+from feedline.image.augment.operations import Grayscale, Jitter, Operation, Policy, RandomChoice
 from feedline.image.translate import settings
 from feedline.image.translate.settings import Unsupported
-from feedline.sampling.keys import Draws
 
 # Both v1 and v2 call this module's functions for PIL images.
 pillow_kernels = _functional_pil
@@ -50,17 +52,6 @@ _JITTERS = (
     ("hue", effects.hue),
 )
 
-# These tables give the effect of each operation that a policy can name.
-_PLAIN = {"AutoContrast": effects.auto_contrast, "Equalize": effects.equalize, "Invert": effects.invert}
-_LEVELS = {"Posterize": effects.posterize, "Solarize": effects.solarize}
-_FACTORS = {
-    "Brightness": effects.brightness,
-    "Color": effects.saturation,
-    "Contrast": effects.contrast,
-    "Sharpness": effects.sharpness,
-}
-_SHIFTS = ("TranslateX", "TranslateY")
-_NAMES = {"Identity", "Rotate", "ShearX", "ShearY", *_SHIFTS, *_PLAIN, *_LEVELS, *_FACTORS}
 _AUTO_AUGMENT_BINS = 10
 _TRIAL_SIZES = (224, 500), (97, 32)  # Each is a height and a width.
 
@@ -200,35 +191,6 @@ def _erasing(transform: Any, channels: int, stream: int) -> Erasing:
     )
 
 
-@dataclass(frozen=True)
-class _TorchvisionEntry:
-    name: str
-    probability: float
-    magnitudes: tuple[float, ...] | None  # There is one for each bin. It is None for a shift that grows with the image.
-    bins: int
-    bin: int | None  # If this is None, the bin is drawn uniformly.
-    is_signed: bool
-    resampling: Image.Resampling
-    fill: recipe.Colour
-
-    def apply(self, picture: Picture, draws: Draws) -> Picture:
-        if draws.uniform() >= self.probability or self.name == "Identity":
-            return picture
-        if self.name in _PLAIN:
-            return _PLAIN[self.name](picture)
-        magnitudes = self.magnitudes or _shifts(effects.size_of(picture)[_SHIFTS.index(self.name)], self.bins)
-        magnitude = magnitudes[draws.below(self.bins) if self.bin is None else self.bin]
-        if self.is_signed:
-            magnitude = draw_sign(magnitude, draws)
-        if self.name in _LEVELS:
-            return _LEVELS[self.name](picture, magnitude)
-        if self.name in _FACTORS:
-            return _FACTORS[self.name](picture, 1.0 + magnitude)
-        if self.name == "Rotate":
-            return effects.rotate(picture, magnitude, self.resampling, self.fill)
-        return effects.affine(picture, _matrix(self.name, magnitude), self.resampling, self.fill)
-
-
 def _policy(transform: Any, channels: int, stream: int) -> Policy:
     """Translate RandAugment, TrivialAugmentWide or AutoAugment. The magnitudes are read from the object."""
     is_v2 = isinstance(transform, v2.Transform)
@@ -237,11 +199,11 @@ def _policy(transform: Any, channels: int, stream: int) -> Policy:
     resampling, fill = settings.resampling(transform.interpolation), _fill(transform, channels)
     space = _checked_space(transform, bins)
 
-    def entry(name: str, probability: Any, number: Any) -> _TorchvisionEntry:
+    def entry(name: str, probability: Any, number: Any) -> TorchvisionEntry:
         magnitudes, is_signed = space[name]
         if number is not None and magnitudes != ():
             number = settings.whole("magnitude", number, 0, bins - 1)
-        return _TorchvisionEntry(
+        return TorchvisionEntry(
             name, settings.probability(probability), magnitudes, bins, number, is_signed, resampling, fill
         )
 
@@ -264,11 +226,11 @@ def _checked_space(transform: Any, bins: int) -> dict[str, tuple[tuple[float, ..
     one, other = (_space(transform, bins, *size) for size in _TRIAL_SIZES)
     space: dict[str, tuple[tuple[float, ...] | None, bool]] = {}
     for name, (magnitudes, is_signed) in one.items():
-        needs_magnitudes = name != "Identity" and name not in _PLAIN
-        if name in _NAMES and one[name] == other[name] and len(magnitudes) == bins * needs_magnitudes:
+        needs_magnitudes = name != "Identity" and name not in TORCHVISION_PLAIN
+        if name in TORCHVISION_NAMES and one[name] == other[name] and len(magnitudes) == bins * needs_magnitudes:
             space[name] = magnitudes, is_signed
-        elif name in _SHIFTS and all(
-            tuple(map(int, each[name][0])) == _shifts(size[1 - _SHIFTS.index(name)], bins)
+        elif name in TORCHVISION_SHIFTS and all(
+            tuple(map(int, each[name][0])) == torchvision_shifts(size[1 - TORCHVISION_SHIFTS.index(name)], bins)
             for each, size in zip((one, other), _TRIAL_SIZES, strict=True)
         ):
             space[name] = None, is_signed
@@ -293,23 +255,3 @@ def _space(transform: Any, bins: int, height: int, width: int) -> dict[str, tupl
         unit = 255.0 if is_v2 and name == "Solarize" else 1.0
         result[name] = tuple(unit * value for value in values), bool(is_signed)
     return result
-
-
-@functools.lru_cache(maxsize=4096)
-def _shifts(side: int, bins: int) -> tuple[int, ...]:
-    """Return the whole part of torch.linspace(0, 150 / 331 * side, bins), which works in float32 and from both ends."""
-    end = np.float32(150.0 / 331.0 * side)
-    step = float(end / np.float32(bins - 1))
-    exact = (step * n if n < bins // 2 else float(end) - step * (bins - 1 - n) for n in range(bins))
-    return tuple(int(np.float32(value)) for value in exact)
-
-
-def _matrix(name: str, magnitude: float) -> effects.Matrix:
-    if name in _SHIFTS:
-        across, down = (-int(magnitude), 0) if name == "TranslateX" else (0, -int(magnitude))
-        return 1.0, 0.0, across, 0.0, 1.0, down
-    # torchvision goes through degrees and back, which can change the last bit.
-    angle = math.radians(math.degrees(math.atan(magnitude)))
-    if name == "ShearX":
-        return 1.0, math.tan(angle), 0.0, 0.0, 1.0, 0.0
-    return 1.0, 0.0, 0.0, math.sin(angle) / math.cos(angle), 1.0, 0.0

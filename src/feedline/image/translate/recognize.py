@@ -12,7 +12,8 @@ from torchvision.transforms import v2
 
 from feedline.errors import ConfigError
 from feedline.image import recipe
-from feedline.image.augment.operations import Erasing, Geometric, Operation, RandomChoice, appended, size_after
+from feedline.image.augment.erasing import Erasing
+from feedline.image.augment.operations import Geometric, Operation, RandomChoice, appended, size_after
 from feedline.image.decoding import to_image
 from feedline.image.recipe import Size, fixed_size
 from feedline.image.translate import from_timm, from_torchvision, settings
