@@ -82,6 +82,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/seek/merger.cpp
   native/seek/pack.cpp
   native/storage/read_pool.cpp
+  native/storage/tar_members.cpp
   native/workspace.cpp)
 target_include_directories(_native PRIVATE native)
 find_package(Threads REQUIRED)

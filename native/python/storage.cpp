@@ -10,6 +10,7 @@
 #include "python/gil.h"
 #include "seek/merger.h"
 #include "storage/read_pool.h"
+#include "storage/tar_members.h"
 
 namespace nb = nanobind;
 
@@ -20,6 +21,7 @@ using storage::Contents;
 using storage::Read;
 using storage::ReadPool;
 using storage::Request;
+using storage::Shard;
 
 std::string encoded_path(nb::handle path) {
     PyObject* result = nullptr;
@@ -52,6 +54,11 @@ Request read_request(nb::handle given) {
     if (const auto jpeg = nb::cast<std::optional<std::tuple<size_t, size_t>>>(given[3]))
         std::tie(request.jpeg_start, request.jpeg_size) = *jpeg;
     return request;
+}
+
+nb::object as_array(Contents contents) {
+    const nb::capsule owner(contents.data.get(), [](void* data) noexcept { delete[] static_cast<uint8_t*>(data); });
+    return nb::cast(nb::ndarray<nb::numpy, const uint8_t>(contents.data.release(), {contents.size}, owner));
 }
 
 struct Pool {
@@ -88,15 +95,57 @@ public:
         if (!contents) contents = without_gil([&] { return pool_->take(read, seconds); });
         if (!contents) return nb::bool_(false);
         if (!contents->data) return nb::none();
-        const nb::capsule owner(contents->data.get(),
-                                [](void* data) noexcept { delete[] static_cast<uint8_t*>(data); });
-        return nb::cast(nb::ndarray<nb::numpy, const uint8_t>(contents->data.release(), {contents->size}, owner));
+        return as_array(std::move(*contents));
     }
 
 private:
     const std::shared_ptr<ReadPool> pool_;
     std::vector<std::shared_ptr<Read>> reads_;
 };
+
+template <class Item, class... Shape>
+using Array = nb::ndarray<Item, Shape..., nb::device::cpu>;
+using PlacedShape = nb::shape<-1, -1, sizeof(storage::PlacedMember) / sizeof(int64_t)>;
+
+nb::object read_members(const std::vector<Shard>& shards, const Array<const int64_t, nb::ndim<1>>& numbers,
+                        const std::vector<nb::bytes>& pages, const std::vector<std::vector<uint32_t>>& fields,
+                        size_t largest_member, size_t longest_gap,
+                        const Array<int64_t, PlacedShape, nb::c_contig>& members,
+                        const Array<int64_t, nb::shape<1>>& reached) {
+    const size_t count = shards.size();
+    if (numbers.size() != count || pages.size() != count || members.shape(0) != count ||
+        members.shape(1) != fields.size())
+        throw std::invalid_argument("each sample needs a shard, a number, a page, and a row for each field");
+    std::vector<Bytes> views;
+    for (const nb::bytes& page : pages) views.push_back({static_cast<const uint8_t*>(page.data()), page.size()});
+    Contents contents = without_gil([&]() -> Contents {
+        storage::TarRun run(fields, largest_member, longest_gap);
+        auto* const placed = reinterpret_cast<storage::PlacedMember*>(members.data());
+        for (size_t sample = 0; sample < count; ++sample) {
+            if (!run.add(shards[sample], numbers(sample), views[sample], placed + sample * fields.size())) return {};
+        }
+        Contents all{std::unique_ptr<uint8_t[]>(new (std::nothrow) uint8_t[run.size()]), run.size()};
+        for (size_t sample = 0; all.data && sample < count; ++sample) {
+            __atomic_store_n(reached.data(), int64_t(sample), __ATOMIC_RELEASE);
+            if (!run.read(sample, all.data.get())) return {};
+        }
+        return all;
+    });
+    return contents.data ? as_array(std::move(contents)) : nb::none();
+}
+
+nb::list plain_names(const Array<const uint8_t, nb::ndim<1>, nb::c_contig>& bytes,
+                     const Array<const int64_t, nb::shape<-1, 2>>& places) {
+    nb::list names;
+    for (size_t row = 0; row < places.shape(0); ++row) {
+        const Bytes headers = Bytes{bytes.data(), bytes.size()}.first(places(row, 1)).after(places(row, 0));
+        const std::string name = storage::plain_name(headers).value_or("");
+        PyObject* const text = PyUnicode_DecodeUTF8(name.data(), name.size(), "surrogateescape");
+        if (!text) throw nb::python_error();
+        names.append(nb::steal(text));
+    }
+    return names;
+}
 
 }  // namespace
 
@@ -118,6 +167,13 @@ void bind_storage(nb::module_& module) {
         .def_prop_ro("concurrency", [](const Pool& self) { return self.pool->concurrency(); })
         .def_prop_ro("latency", [](const Pool& self) { return self.pool->latency(); });
     nb::class_<Reads>(module, "Reads").def(nb::init<const Pool&, const nb::list&>()).def("take", &Reads::take);
+    nb::class_<Shard>(module, "Shard")
+        .def("__init__",
+             [](Shard* self, nb::handle path, size_t size, int64_t changed, size_t end, size_t samples,
+                bool is_original) { new (self) Shard{encoded_path(path), size, changed, end, samples, is_original}; });
+    module.def("read_members", &read_members, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+               nb::arg().noconvert(), nb::arg().noconvert());
+    module.def("plain_names", &plain_names);
 }
 
 }  // namespace feedline

@@ -74,6 +74,29 @@ class Reads:
     def take(self, number: int, seconds: float, /) -> NDArray[np.uint8] | bool | None:
         """The bytes, once. None tells the caller to read them itself, and False that they are still on their way."""
 
+class Shard:
+    def __init__(self, path: str, size: int, changed: int, end: int, samples: int, is_original: bool, /) -> None: ...
+
+def read_members(
+    shards: Sequence[Shard],
+    numbers: NDArray[np.int64],
+    pages: Sequence[bytes],
+    fields: Sequence[Sequence[int]],
+    largest_member: int,
+    longest_gap: int,
+    members: NDArray[np.int64],
+    reached: NDArray[np.int64],
+    /,
+) -> NDArray[np.uint8] | None:
+    """Reads and checks sample `numbers[k]` of `shards[k]`, which `pages[k]` describes, or declines them all.
+
+    A field is the first of its codes that a sample has. `members[k, field]` gets the offsets of its headers, its data
+    and its end in the result, and then the index's `value` and `point_bytes`. `reached[0]` is the k being read.
+    """
+
+def plain_names(data: NDArray[np.uint8], places: NDArray[np.int64], /) -> list[str]:
+    """Gives the name in the tar headers at each (start, stop), or an empty text if it is in an extended header."""
+
 class Pipeline:
     """Declines a sample that it cannot render exactly, without saying why: the reference path finds that out."""
 

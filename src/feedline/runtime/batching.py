@@ -56,6 +56,7 @@ class NativeBatch:
                 tensor, array = buffers.tensor_and_array((len(step.indices), *shape), dtype)
             self._tensors.append(tensor)
             self._columns.append(array)
+        self._columns += [np.empty(len(step.indices), object) for _ in range(self._filler.layout.texts)]
 
     def fill(self, start: int, stop: int, current: CurrentSample) -> None:
         step, rows, order = self._step, np.arange(start, stop, dtype=np.int64), self._work.replace_from
@@ -71,7 +72,7 @@ class NativeBatch:
                     read_or_replace(partial(self._fill_row, row, current), step, row, order, self._replacements)
 
     def result(self) -> BatchResult:
-        batch: Any = self._tensors[0] if self._filler.layout.bare else self._tensors
+        batch = self._filler.layout.pack(self._tensors, self._columns[len(self._tensors) :])
         if self._work.keyed_transform is not None:
             with Recording(TRANSFORM) as costs:
                 batch = self._work.keyed_transform(batch, self._step, in_place=True)

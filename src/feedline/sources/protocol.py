@@ -81,6 +81,16 @@ class Layout(NamedTuple):
 
     fields: tuple[Field, ...]
     bare: bool = False  # The only tensor is handed over by itself.
+    texts: int = 0  # So many columns of Python strings follow the tensors.
+    # If the batch is a dict, these are its keys in their order, each with the number of its column.
+    names: tuple[tuple[Any, int], ...] | None = None
+
+    def pack(self, tensors: list[torch.Tensor], texts: list[NDArray[Any]]) -> Any:
+        """Hand over a batch as `default_collate` would, which gives texts as a list in a dict, and else as a tuple."""
+        if self.names is None:
+            return tensors[0] if self.bare else [*tensors, *map(tuple, texts)]
+        columns = [*tensors, *(column.tolist() for column in texts)]
+        return {name: columns[number] for name, number in self.names}
 
     @property
     def sample_bytes(self) -> int:

@@ -60,7 +60,8 @@ class ModelSignature:
         if not isinstance(batch, Mapping):
             return self.named(batch)
         kept = batch if self.kept_columns is None else [name for name in batch if name in self.kept_columns]
-        return {"labels" if name in _LABEL_COLUMNS else name: batch[name] for name in kept}
+        tensors = [name for name in kept if isinstance(batch[name], torch.Tensor)]  # That collator drops texts too.
+        return {"labels" if name in _LABEL_COLUMNS else name: batch[name] for name in tensors}
 
     def windows(self, batch: Any) -> dict[str, torch.Tensor]:
         """A model shifts `labels` itself, and so would lose each window's last target without `shift_labels`."""

@@ -25,6 +25,7 @@ from feedline.sources.tars.format import NO_VALUE, PAGE_SAMPLES, kind_of, values
 from feedline.sources.tars.index import Index, OwnIndex, find_shards
 from feedline.sources.tars.masks import warn_if_left_behind, with_masks
 from feedline.sources.tars.published import PublishedIndex
+from feedline.sources.tars.runs import RunReader, is_text
 from feedline.sources.tars.samples import Samples, Span
 from feedline.storage import ByteRanges, Storage, StoredObject
 from feedline.storage.local_prefetch import LocalRead, part_of
@@ -211,7 +212,7 @@ class TarReader(Reader):
 
 
 class TarImageReader(EncodedImageReader, TarReader):
-    """Writes an image and any whole numbers after it straight into the batch.
+    """Writes an image, whole numbers and texts straight into the batch.
 
     If the sample has other fields, only its image is rendered natively.
     """
@@ -223,13 +224,22 @@ class TarImageReader(EncodedImageReader, TarReader):
         self._image_field = fields.image
         self.store = SeekStore.of(self._samples.namespace)
         self._sample_transform_id = id(dataset.sample_transform)
-        rest = fields.choices[1:]
-        self._is_flat = fields.names is None and fields.image == 0 and all(choice.is_number for choice in rest)
+        numbers = [field for field, choice in enumerate(fields.choices) if choice.is_number]
+        texts = [field for field, choice in enumerate(fields.choices) if is_text(choice)]
+        self._columns = {field: column for column, field in enumerate([fields.image, *numbers, *texts])}
+        is_in_order = list(self._columns) == sorted(self._columns)
+        self._is_flat = len(self._columns) == len(fields.choices) and (is_in_order or fields.names is not None)
+        self._runs = RunReader(self._samples, fields)
+        if min(numbers, default=fields.image) < fields.image:
+            self._pixel_table = None  # A GPU looks up only the batch's first tensor.
         if dataset.sample_transform is not None:
             self.layout = self.warning = None
-        if self.layout is not None:
-            columns = (self.layout.fields[0], *(Field((), torch.int64) for _ in rest))
-            self.layout = Layout(columns, fields.bare) if self._is_flat else None
+        if self.layout is not None and self._is_flat:
+            tensors = (self.layout.fields[0], *(Field((), torch.int64) for _ in numbers))
+            names = fields.names and tuple((name, self._columns[field]) for field, name in enumerate(fields.names))
+            self.layout = Layout(tensors, fields.bare, len(texts), names or None)
+        else:
+            self.layout = None
 
     def sample(self, index: int, key: int) -> Any:
         span = self._samples.span(index, self._fields.choices)
@@ -241,19 +251,39 @@ class TarImageReader(EncodedImageReader, TarReader):
         return self.dataset._finished(self._samples.values(span, self._fields, read_image))
 
     def _fill(self, run: Run) -> None:
+        if self._cached or (contents := self._runs.read(run.indices, run.current, self.name)) is None:
+            self._fill_one_by_one(run)
+            return
+        for field, values in contents.values.items():
+            run.columns[self._columns[field]][run.rows] = values
+        self._render_images(run, lambda indices: (contents.images, np.arange(len(indices), dtype=np.int64)))
+
+    def _fill_one_by_one(self, run: Run) -> None:
         samples, current, choices, indices = self._samples, run.current, self._fields.choices, run.indices.tolist()
         spans: dict[int, Span] = {}
         for index in indices:
             current.name = functools.partial(self.name, index)
             spans[index] = samples.span(index, choices)
-        for field in range(1, len(choices)):
-            run.columns[field][run.rows] = [samples.number(spans[index], field, choices[field]) for index in indices]
+        for field, choice in enumerate(choices):
+            if choice.is_number:
+                numbers = [samples.number(spans[index], field, choice) for index in indices]
+                run.columns[self._columns[field]][run.rows] = numbers
+        # Texts come with the image's bytes, which must not be read twice.
+        images: dict[int, InMemory] = {}
+        if texts := [field for field, choice in enumerate(choices) if is_text(choice)]:
+            for row, index in zip(run.rows.tolist(), indices, strict=True):
+                current.name = functools.partial(self.name, index)
+                values = samples.values(spans[index], self._fields, lambda file: file)
+                images[index] = values[self._image_field]
+                for field in texts:
+                    run.columns[self._columns[field]][row] = values[field]
 
         def read(wanted: Indices) -> tuple[Files, Indices]:
             files = []
             for index in wanted.tolist():
                 current.name = functools.partial(self.name, index)
-                files.append(self._image_at(spans[index]))
+                image = images.get(index) or samples.read(spans[index])[self._image_field]
+                files.append(samples.with_points(spans[index], self._image_field, image))
             return files, np.arange(len(files), dtype=np.int64)
 
         self._fill_images(run, read)
@@ -266,11 +296,14 @@ class TarImageReader(EncodedImageReader, TarReader):
         if self.dataset.sample_transform is not None:
             lines.append("Not native: sample_transform, and collating.")
         elif not self._is_flat:
-            lines.append("Not native: collating, since the fields are not a tuple of an image and then whole numbers.")
+            lines.append(
+                "Not native: collating, which takes one image, whole numbers and texts, and in a tuple in that order."
+            )
         return lines
 
     def _local_reads(self, indices: Indices) -> list[LocalRead]:
-        return super()._local_reads(np.array(self._uncached(indices), np.int64) if self.layout else indices)
+        skips_cached = self.layout is not None and not self.layout.texts
+        return super()._local_reads(np.array(self._uncached(indices), np.int64) if skips_cached else indices)
 
     def _reads_of(self, span: Span) -> list[LocalRead]:
         """Add the image's seek points, from a published index or else from the cache."""
@@ -284,11 +317,9 @@ class TarImageReader(EncodedImageReader, TarReader):
                 reads[number] = reads[number]._replace(catalogue=self.store.catalogue(), jpeg=jpeg)
         return reads
 
-    def _image_at(self, span: Span) -> InMemory:
-        return self._samples.with_points(span, self._image_field, self._samples.read(span)[self._image_field])
-
     def file(self, index: int) -> InMemory:
-        return self._image_at(self._samples.span(index, self._fields.choices))
+        span = self._samples.span(index, self._fields.choices)
+        return self._samples.with_points(span, self._image_field, self._samples.read(span)[self._image_field])
 
     def file_name(self, index: int) -> object:
         return f"sample {self._samples.describe(index)}"

@@ -9,9 +9,12 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from feedline.errors import SampleError
 from feedline.image.decoding import MOST_FILE_BYTES, InMemory
 from feedline.image.rendering import blaming
+from feedline.sampling.permutation import Indices
 from feedline.sources.protocol import digest
 from feedline.sources.tars.fields import URL, Choice, Fields, decode
 from feedline.sources.tars.format import (
@@ -29,7 +32,7 @@ from feedline.sources.tars.index import Index, seek_namespace
 from feedline.storage import StorageError, StoredObject
 from feedline.util.threads import cached_property
 
-_LONGEST_GAP = 1 << 14  # Members that are further apart than this are read separately.
+LONGEST_GAP = 1 << 14  # Members that are further apart than this are read separately.
 
 
 class Span(NamedTuple):
@@ -80,6 +83,14 @@ class Samples:
         shard = bisect.bisect_right(self._starts, sample) - 1
         return shard, sample - self._starts[shard]
 
+    def locate_all(self, samples: Indices) -> tuple[list[int], Indices]:
+        shards = self._start_array.searchsorted(samples, "right") - 1
+        return shards.tolist(), samples - self._start_array[shards]
+
+    @cached_property
+    def _start_array(self) -> Indices:
+        return np.array(self._starts, np.int64)
+
     def prepare(self, samples: Iterable[int]) -> None:
         self.index.prepare((shard, number // PAGE_SAMPLES) for shard, number in map(self.locate, samples))
 
@@ -123,7 +134,7 @@ class Samples:
         if is_last := number == summary.samples - 1:
             wanted.add((summary.end, summary.end + BLOCK))
         ranges = _merged(wanted)
-        if len(ranges) > 1 and self.shards[shard].is_remote and self._is_original(shard):
+        if len(ranges) > 1 and self.shards[shard].is_remote and self.is_original(shard):
             # A label that lies apart would cost a request of its own, and the server vouches for the index's copy.
             ranges = _without_numbers(ranges, members, choices, summary.end)
         return Span(shard, members, ranges, is_last)
@@ -148,7 +159,7 @@ class Samples:
             split = min(stop, data + CHECKED_BYTES)
             name = MemberName(shard, stored[start:data])
             if zlib.crc32(stored[start:split]) != member.checksum or not (
-                self._is_original(span.shard) or folded(word_sum(stored[split:stop])) == member.rest_sum
+                self.is_original(span.shard) or folded(word_sum(stored[split:stop])) == member.rest_sum
             ):
                 raise self._changed(span.shard, f"the member at byte {member.start:,}, now {name.text!r}, differs")
             contents = _expanded(name, stored[start:stop]) if member.is_sparse else stored[data : data + member.size]
@@ -171,16 +182,22 @@ class Samples:
     def with_points(self, span: Span, field: int, image: InMemory) -> InMemory:
         """Attach the image's seek points, if the index has any."""
         member = span.members[field]
-        if member.point_bytes and (file := self.points_file(span.shard, member)):
-            with contextlib.suppress(StorageError):  # Without seek points, decoding is only slower.
-                image.seek_entry = self.index.storage.read(file, member.value, member.value + member.point_bytes)
+        self.attach_points(image, span.shard, member.value, member.point_bytes)
         return image
 
-    def points_file(self, shard: int, member: Member) -> StoredObject | None:
-        file = self.index.points(shard) if member.point_bytes else None
-        return file if file and 0 <= member.value <= file.size - member.point_bytes else None
+    def attach_points(self, image: InMemory, shard: int, offset: int, size: int) -> None:
+        if file := self._points_holding(shard, offset, size):
+            with contextlib.suppress(StorageError):  # Without seek points, decoding is only slower.
+                image.seek_entry = self.index.storage.read(file, offset, offset + size)
 
-    def _is_original(self, shard: int) -> bool:
+    def points_file(self, shard: int, member: Member) -> StoredObject | None:
+        return self._points_holding(shard, member.value, member.point_bytes)
+
+    def _points_holding(self, shard: int, offset: int, size: int) -> StoredObject | None:
+        file = self.index.points(shard) if size else None
+        return file if file and 0 <= offset <= file.size - size else None
+
+    def is_original(self, shard: int) -> bool:
         """Tell whether the shard is the very version that was scanned. A copy has all of its bytes checked."""
         if shard not in self._originals:
             source = self.shards[shard]
@@ -213,7 +230,7 @@ class Samples:
 def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     merged: list[tuple[int, int]] = []
     for start, stop in sorted(ranges):
-        if merged and start - merged[-1][1] <= _LONGEST_GAP:
+        if merged and start - merged[-1][1] <= LONGEST_GAP:
             merged[-1] = merged[-1][0], max(merged[-1][1], stop)
         else:
             merged.append((start, stop))
