@@ -11,6 +11,7 @@ from torch.utils import data
 
 import feedline
 from feedline import Arrays, Loader, Mix, Weighted
+from feedline.sampling.weights import Laps, Quotas
 
 
 def numbers(*sizes):
@@ -96,6 +97,16 @@ def test_a_huge_mixture_resumes_near_its_end_without_reading_what_came_before():
     for loader in loaders[0] + loaders[1]:
         loader.load_state_dict(loader.state_dict() | {"epoch": 90, "position": 10**12 - 24})
     assert global_batches(loaders[0]) == global_batches(loaders[1]) != []
+
+
+@pytest.mark.parametrize("first", [0, 2**63 // 5050 - 10**6, 2**63 // 100])
+def test_quotas_are_the_same_whether_or_not_their_products_fit_in_64_bits(first):
+    def picks(scale):
+        weights = tuple(scale * weight for weight in range(1, 101))
+        quotas = Quotas((Laps(50, shuffled=True),) * 100, tuple(range(0, 5000, 50)), weights, 10**9)
+        return quotas.pick(first + np.arange(0, 900_000, 9000), seed=1).tolist()
+
+    assert picks(1) == picks(2**64)
 
 
 def test_weights_over_twenty_million_samples_give_the_same_draws_at_any_world_size():

@@ -56,15 +56,16 @@ class Quotas:
         firsts, sizes = draws - places, np.minimum(self.length - (positions - places), _QUOTA_BLOCK)
         slots = permute_in_groups(places, firsts, sizes, derive(seed, "slots"))
         edges, where = np.unique(np.stack([firsts, firsts + sizes]), return_inverse=True)
-        # Each part in turn takes its share of the draws that the earlier ones left; Python's integers cannot overflow.
-        left, weight_left = edges.astype(object), sum(self.weights)
-        indices = np.empty_like(draws)
+        weight_left, indices, where = sum(self.weights), np.empty_like(draws), where.reshape(2, -1)
+        # Python's integers cannot overflow, but they would hold up a blend of thousands of files for many seconds.
+        left = edges if int(edges.max(initial=1)) * weight_left < 2**63 else edges.astype(object)
+        # Each part in turn takes its share of the draws that the earlier ones left.
         for number, (part, start, weight) in enumerate(zip(self.parts, self.starts, self.weights, strict=True)):
             taken = left * weight // weight_left
             left, weight_left = left - taken, weight_left - weight
-            before, after = taken.astype(np.int64)[where.reshape(2, -1)]
-            its = (slots >= 0) & (slots < after - before)
-            indices[its] = start + part.pick(before[its] + slots[its], derive(seed, "part", number))
+            before, after = taken.astype(np.int64, copy=False).take(where)
+            if (its := np.flatnonzero((slots >= 0) & (slots < after - before))).size:
+                indices[its] = start + part.pick(before[its] + slots[its], derive(seed, "part", number))
             slots -= after - before
         return indices
 

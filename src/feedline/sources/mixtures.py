@@ -189,7 +189,8 @@ def _shares(sizes: list[int], weights: Sequence[float] | None, temperature: floa
     if (values % 1).any():
         values = np.where(values > 0, np.maximum(np.rint(values / values.sum() * _SHARE_SCALE), 1), 0)
     whole = [int(value) for value in values]
-    return [each // math.gcd(*whole) for each in whole]
+    divisor = math.gcd(*whole)
+    return [each // divisor for each in whole]
 
 
 def _labels_of(source: Any) -> NDArray[Any]:
