@@ -58,6 +58,9 @@ def megatron_opener():
     from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # A blend needs a process group, even of one rank.
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+
     def open_at(prefixes, step):
         config = GPTDatasetConfig(
             random_seed=0,

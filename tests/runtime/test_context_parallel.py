@@ -8,7 +8,7 @@ import torch
 from support.common import TESTS
 from support.tokens import EOS
 
-from feedline import ConfigError, FeedlineWarning, Loader, Tokens, Topology
+from feedline import ConfigError, FeedlineWarning, Loader, Packed, Tokens, Topology
 
 GOLDEN = TESTS / "golden" / "tokens"
 MEGATRON = json.loads((GOLDEN / "expected.json").read_text())["context shares"]
@@ -63,6 +63,22 @@ def test_the_losses_of_the_shares_add_up_to_the_loss_of_the_whole(ranks):
         return ForCausalLMLoss(table[batch["input_ids"]], vocab_size=8, num_items_in_batch=10, **batch).item()
 
     assert sum(map(loss, shares(ROWS, ranks))) == pytest.approx(loss(whole))
+
+
+@pytest.mark.parametrize(("data", "context"), [(1, 2), (2, 2), (3, 4)])
+def test_a_state_from_one_rank_resumes_with_the_same_rows_on_any_mesh(data, context):
+    rows = Packed(Tokens(GOLDEN / "megatron"), 8, overlong="split", shift_labels=True)
+    options = {"global_batch_size": 6, "shuffle": True, "drop_last": True, "num_workers": 0}
+    batches = iter(whole := Loader(rows, **options))
+    next(batches)
+    state, expected = whole.state_dict(), next(batches)
+    for rank in range(data * context):
+        topology = Topology(rank, data * context, context_parallel=context)
+        loader = Loader(rows, topology=topology, split_context=True, **options)
+        loader.load_state_dict(state)
+        (first, chunk), share = divmod(rank, context), next(iter(loader))
+        places = torch.arange(8).view(2 * context, -1)[[chunk, -1 - chunk]].flatten()
+        torch.testing.assert_close(share, {key: value[first::data, places] for key, value in expected.items()})
 
 
 class Pair(NamedTuple):

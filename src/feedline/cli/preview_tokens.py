@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -81,6 +81,6 @@ def tile_of(row: TokenRow, decode: Decode) -> Tile:
     return Tile(picture, caption)
 
 
-def _are_ids(value: Any) -> bool:
+def _are_ids(value: Any) -> TypeGuard[torch.Tensor]:
     is_rows = isinstance(value, torch.Tensor) and value.ndim == 2 and value.numel() > 0
     return is_rows and value.dtype in (torch.int32, torch.int64)

@@ -1,8 +1,9 @@
 """Cuts a batch along its sequence axis, for one of the ranks that share each sequence."""
 
+from collections import UserDict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -58,10 +59,10 @@ class ContextShare:
             added["position_ids"] = torch.arange(inputs.shape[1], device=inputs.device).repeat(len(inputs), 1)
         if _has_sequences(labels := batch.get("labels")) and batch.get("shift_labels") is None:
             added["shift_labels"] = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=_IGNORED_LABEL)
-        return batch | added if hasattr(batch, "__or__") else {**batch, **added}
+        return batch | added if isinstance(batch, dict | UserDict) else {**batch, **added}
 
 
-def _has_sequences(value: Any) -> bool:
+def _has_sequences(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.ndim >= 2
 
 

@@ -231,3 +231,17 @@ def test_a_trillion_tokens_start_with_a_few_reads_of_each_file_and_keep_none_ope
         assert next(iter(loader))[2].shape == (2, 4096)
     assert len(os.listdir("/dev/fd")) <= before
     assert source[10**6 // 4096][2][10**6 % 4096 - 1 :][:2].tolist() == [10**6 % 4096 - 1, 0]
+
+
+def test_a_split_does_not_search_a_trillion_tokens_for_a_wrong_eos(tmp_path, monkeypatch):
+    monkeypatch.setattr(listing, "_LONGEST_SEARCH_TOKENS", 100)
+    with open(tmp_path / "a.bin", "wb") as file:
+        file.truncate(2 * 10**12)
+    with pytest.raises(ConfigError, match="eos=7 is not among"):
+        Tokens(tmp_path / "a.bin", 8, dtype="uint16", eos=EOS).split(9, 1)
+
+
+def test_a_longer_blend_begins_with_the_same_batches(tmp_path):
+    sources = Tokens(write_megatron(tmp_path / "a", DOCUMENTS), 4).split(1, 1)
+    short, long = (loaded(feedline.Mix(sources, [70, 30], length=length), shuffle=True) for length in (600, 1500))
+    assert short[:512] == long[:512]  # The shorter one meets its shares anew in its last, partial block of 256.

@@ -236,3 +236,11 @@ def test_a_config_builds_a_blend(tmp_path):
     )
     loaded = [row for inputs, _, _ in feedline.from_config(tmp_path / "train.yaml") for row in inputs.tolist()]
     assert sorted(loaded) == sorted([window[0].tolist() for window in Tokens(path, 8)] * 2)
+
+
+def test_the_references_config_takes_a_part_of_a_split(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_megatron("web", documents(1000))
+    text = (TESTS.parent / "docs" / "reference" / "tokens.md").read_text()
+    (tmp_path / "val.yaml").write_text(text.partition("```yaml")[2].partition("```")[0])
+    assert lists(feedline.from_config("val.yaml").dataset[0]) == lists(Tokens("web", 128).split(90, 10)[1][0])

@@ -20,6 +20,7 @@ from feedline.util.threads import cached_property, in_order
 _PAGE_DOCUMENTS = 4096
 _PAGES_KEPT = 1024  # These take 32 MB.
 _SCAN_TOKENS, _SEARCH_TOKENS = 1 << 21, 1 << 16
+_LONGEST_SEARCH_TOKENS = 1 << 27  # No document is this long, so the search for its end gives up.
 _SCAN_THREADS = 8
 _WORTH_CACHING_TOKENS = 1 << 22
 _LONG_SCAN_TOKENS = 5 * 10**9
@@ -34,12 +35,20 @@ class Separator(NamedTuple):
     def starts_in(self, tokens: NDArray[Any]) -> Indices:
         return np.flatnonzero(tokens == self.token) + (self.name == "eos")
 
+    def missing(self, tokens: str) -> ConfigError:
+        return ConfigError(
+            f"{self.name}={self.token} is not among the {tokens}; pass the id that the data was written with, and "
+            "check dtype=."
+        )
+
     def next_start(self, files: TokenFiles, token: int, stop: int) -> int:
         """Return the first start of a document from `token` on, or `stop` if there is none before it."""
         for start in range(max(token - 1, 0), stop, _SEARCH_TOKENS):
             starts = start + self.starts_in(files.read(start, min(start + _SEARCH_TOKENS, stop)))
             if (later := starts[starts >= token]).size:
                 return int(later[0])
+            if start - token > _LONGEST_SEARCH_TOKENS:
+                raise self.missing(f"{start - token:,} tokens {files.describe(token)} on")
         return stop
 
 
@@ -168,10 +177,7 @@ class ListedDocuments:
             seen += len(starts)
             yield starts[(starts > start) & (starts < stop)]
         if not seen:
-            raise ConfigError(
-                f"{separator.name}={separator.token} is not among the {stop - start:,} tokens from {where} on; pass "
-                "the id that the data was written with, and check dtype=."
-            )
+            raise separator.missing(f"{stop - start:,} tokens from {where} on")
 
 
 Documents = IndexedDocuments | ListedDocuments
