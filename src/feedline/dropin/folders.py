@@ -53,10 +53,11 @@ def _paths(dataset: Any) -> _PathOf | None:
             return part and part(index - (dataset.cumulative_sizes[number - 1] if number else 0))
 
         return in_part
-    if reads_as(dataset, module.DatasetFolder) and dataset.loader in (module.default_loader, module.pil_loader):
+    stock = module.default_loader, module.pil_loader
+    if reads_as(dataset, module.DatasetFolder) and dataset.loader in stock:
         if vars(module).setdefault("open", _open) is not _open:
             return None
-    elif own is None or not reads_as(dataset, own.ImageFolder):
+    elif own is None or not reads_as(dataset, own.ImageFolder) or getattr(dataset, "loader", stock[0]) not in stock:
         return None
     return lambda index: dataset.samples[index][0]
 

@@ -1,25 +1,29 @@
 """`ImageFolder`, and the reader that serves both it and torchvision's class of that name."""
 
 import contextlib
+import functools
 import logging
 import os
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torchvision.datasets.folder import default_loader, pil_loader
 
 from feedline.errors import ConfigError, SampleError, warn, whole_number
-from feedline.image.decoding import open_rgb
+from feedline.image.decoding import File, Files, InMemory, open_rgb
 from feedline.image.seek_cache import SeekStore
 from feedline.image.translate.recognize import Transform, check_callable
+from feedline.sampling.permutation import Indices
 from feedline.sources.folder.class_folders import label_by_folder
 from feedline.sources.folder.labels import Labels, class_map, label_by_name
 from feedline.sources.folder.listing import Listing, Skipped
 from feedline.sources.folder.listing_cache import scan_with_cache
 from feedline.sources.images import EncodedImageReader
-from feedline.sources.protocol import Reader, Run, Source
+from feedline.sources.protocol import LocalFinder, Reader, Run, Source
+from feedline.storage.local_prefetch import LocalRead, is_reading_ahead, take_local
 from feedline.util.formats import format_of
 from feedline.util.threads import cached_property
 
@@ -112,7 +116,8 @@ class ImageFolder(Source):
         path, label = self._listing[index]
         loader = getattr(self, "loader", None)  # As in torchvision, a script may assign one.
         try:
-            image = open_rgb(path, self.exif) if loader in (None, default_loader, pil_loader) else loader(path)
+            is_stock = loader in (None, default_loader, pil_loader)
+            image = open_rgb(_file_at(path), self.exif) if is_stock else loader(path)
         except Exception as error:
             raise SampleError(f"Cannot load {path}: {error}") from error
         return (
@@ -132,6 +137,17 @@ def skipped_of(folder: ImageFolder) -> Skipped:
     return folder._skipped if hasattr(folder, "_skipped") else Skipped()
 
 
+def _file_at(path: str) -> File:
+    """Return the file's bytes if they were read ahead for this thread's batch, and otherwise its path."""
+    data = take_local(path)
+    return path if data is None or _may_be_deep(data) else InMemory(path, data)
+
+
+def _may_be_deep(data: memoryview) -> bool:
+    """The warning about dark images of more than 8 bits needs a path, to know which data set it has been given for."""
+    return data[:2] != b"\xff\xd8" and data[:4] != b"RIFF" and (data[:4] != b"\x89PNG" or data[24:25] == b"\x10")
+
+
 class ImageFileReader(EncodedImageReader):
     """Reads the files of a listing. `notes` are further lines for `explain`."""
 
@@ -144,14 +160,44 @@ class ImageFileReader(EncodedImageReader):
 
     def sample(self, index: int, key: int) -> Any:
         path, label = self.listing[index]
-        return self._run_python_steps(self._image(index, key, path), label)
+        return self._run_python_steps(self._image(index, key, _file_at(path)), label)
 
     def _fill(self, run: Run) -> None:
         run.columns[1][run.rows] = self.listing.labels[run.indices]
         self._fill_images(run, lambda indices: (self.listing.paths, indices))
 
+    def local_finder(self) -> LocalFinder:
+        return self._local_reads
+
+    def _local_reads(self, indices: Indices) -> list[LocalRead]:
+        catalogue = self.store.catalogue()
+        return [LocalRead(self.file_name(index), None, catalogue) for index in self._uncached(indices)]
+
+    def _render_images(self, run: Run, find: Callable[[Indices], tuple[Files, Indices]]) -> None:
+        if not is_reading_ahead():
+            super()._render_images(run, find)
+            return
+        render, ready = super()._render_images, list[InMemory]()
+
+        def part(start: int, stop: int) -> Run:
+            return run._replace(rows=run.rows[start:stop], indices=run.indices[start:stop], keys=run.keys[start:stop])
+
+        def render_ready(stop: int) -> None:
+            render(part(stop - len(ready), stop), lambda _: (ready, np.arange(len(ready))))
+            ready.clear()
+
+        for number, index in enumerate(run.indices.tolist()):
+            run.current.name = functools.partial(self.name, index)
+            if isinstance(file := self.file(index), InMemory):
+                ready.append(file)
+            else:
+                # This file is read at once, which gives the I/O threads time to reach the next ones.
+                render_ready(number)
+                render(part(number, number + 1), find)
+        render_ready(len(run.indices))
+
     def name(self, index: int) -> str:
-        return f"{super().name(index)} ({self.file(index)})"
+        return f"{super().name(index)} ({self.file_name(index)})"
 
     def fingerprint(self) -> str:
         return self.listing.fingerprint
@@ -162,13 +208,16 @@ class ImageFileReader(EncodedImageReader):
     def explain(self) -> list[str]:
         return [*super().explain(), *self._notes]
 
-    def file(self, index: int) -> str:
+    def file(self, index: int) -> File:
+        return _file_at(self.file_name(index))
+
+    def file_name(self, index: int) -> str:
         return self.listing.paths[index]
 
-    file_name = _local_path = file
+    _local_path = file_name
 
     def _usual_bytes_unless_jpeg(self) -> int | None:
-        paths = [self.file(len(self.listing) * part // _FILES_LOOKED_AT) for part in range(_FILES_LOOKED_AT)]
+        paths = [self.file_name(len(self.listing) * part // _FILES_LOOKED_AT) for part in range(_FILES_LOOKED_AT)]
         others = [path for path in paths if not path.lower().endswith((".jpg", ".jpeg"))]
         with contextlib.suppress(OSError):  # An unreadable file is reported when its sample is read.
             if 2 * len(others) > len(paths):
