@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -159,6 +160,10 @@ class EncodedImageReader(ImageReader):
         """Return something that prints as the file's name."""
         raise NotImplementedError
 
+    def _local_path(self, index: int) -> str | None:
+        """Return the file that holds the image, unless it is remote."""
+        raise NotImplementedError
+
     def _contents(self) -> Any:
         """Return a value that is equal for as long as every index has the same image."""
         raise NotImplementedError
@@ -276,11 +281,22 @@ class EncodedImageReader(ImageReader):
 
     def _pixels(self, cached: _CachedPath, index: int, file: File | None) -> Pixels | None:
         """Return a sample's cached pixels. They are decoded and added first if there is still room."""
-        pixels = cached.cache.get(cached.first_slot + index)
+        version = self._version(index)  # This comes before the read, so that a change during it shows next time.
+        pixels = cached.cache.get(cached.first_slot + index, version)
         if pixels is None and not cached.cache.is_full:
             pixels = cached.before.file(self.file(index) if file is None else file, 0).transpose(1, 2, 0)
-            cached.cache.put(cached.first_slot + index, pixels)
+            cached.cache.put(cached.first_slot + index, version, pixels)
         return pixels
+
+    def _version(self, index: int) -> int | None:
+        """Return a number that changes when the image's file is rewritten, or None if the file is remote or gone."""
+        if (path := self._local_path(index)) is None:
+            return None
+        try:
+            status = os.stat(path)
+        except OSError:
+            return None
+        return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
 def as_bits(column: NDArray[Any]) -> NDArray[Any]:

@@ -15,16 +15,16 @@ import numpy as np
 from feedline.image.decoding import Pixels
 from feedline.util.files import locked
 
-_SHAPE = struct.Struct("3q")
+_HEADER = struct.Struct("4q")  # It holds the version of the image's file, and then the shape.
 
 
 class PixelCache:
-    """The memory holds a table of offsets, and then each image after its shape. Nothing is ever removed."""
+    """The memory holds a table of offsets, and then each image after its header. Nothing is ever removed."""
 
     def __init__(self, slots: int, max_bytes: int, inherited: Any = None) -> None:
         self._slots, self.max_bytes = slots, max_bytes
         self._start = 8 * (slots + 2)
-        size = self._start + max_bytes + _SHAPE.size * slots
+        size = self._start + max_bytes + _HEADER.size * slots
         self._file = _nameless_file(size) if inherited is None else inherited.detach()
         weakref.finalize(self, os.close, self._file)
         self._memory = mmap.mmap(self._file, size)
@@ -46,24 +46,28 @@ class PixelCache:
         images, used = self._totals.tolist()
         return f"{images:,} images in {used / 1e6:,.1f} of {self.max_bytes / 1e6:,.1f} MB"
 
-    def get(self, slot: int) -> Pixels | None:
+    def get(self, slot: int, version: int | None = None) -> Pixels | None:
+        """Return the pixels that were kept for this version of the file. Without a version, any will do."""
         offset = int(self._offsets[slot])
         if not offset:
             return None
-        return np.ndarray(_SHAPE.unpack_from(self._memory, offset), np.uint8, self._memory, offset + _SHAPE.size)
+        kept, *shape = _HEADER.unpack_from(self._memory, offset)
+        return np.ndarray(shape, np.uint8, self._memory, offset + _HEADER.size) if version in (None, kept) else None
 
-    def put(self, slot: int, pixels: Pixels) -> None:
-        """Keep `pixels` if they fit."""
+    def put(self, slot: int, version: int | None, pixels: Pixels) -> None:
+        """Keep `pixels` if they fit. An older version's room is not used again, since it may still be being read."""
         # The file's lock keeps other processes out. Unlike a semaphore, it is given up by a process that is killed.
         with self._locks.setdefault(os.getpid(), threading.Lock()), locked(self._file, math.inf, inherited=True):
             images, used = self._totals.tolist()
-            if used + pixels.nbytes > self.max_bytes:
+            is_new = not self._offsets[slot] and images < self._slots
+            size = pixels.nbytes + (0 if is_new else _HEADER.size)
+            if used + size > self.max_bytes:
                 self._has_refused = True
-            elif not self._offsets[slot] and images < self._slots:
-                offset = self._start + used + _SHAPE.size * images
-                self._totals[:] = images + 1, used + pixels.nbytes
+            elif self.get(slot, version) is None:
+                offset = self._start + used + _HEADER.size * images
+                self._totals[:] = images + is_new, used + size
                 # Writing through the kernel is quicker than faulting the pages in, and ends before the offset shows.
-                data = _SHAPE.pack(*pixels.shape) + pixels.tobytes()
+                data = _HEADER.pack(version or 0, *pixels.shape) + pixels.tobytes()
                 if os.pwrite(self._file, data, offset) == len(data):
                     self._offsets[slot] = offset
 
