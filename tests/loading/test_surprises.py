@@ -46,15 +46,16 @@ def test_a_loader_that_is_rebuilt_for_each_epoch():
 
 
 def test_unshuffled_epochs_that_are_cut_short(folder):
-    def cut_short(dataset, workers=0):
-        with Loader(dataset, 2, num_workers=workers) as loader:
+    def cut_short(dataset, workers=0, **options):
+        with Loader(dataset, 2, num_workers=workers, **options) as loader:
             for _ in range(4):
                 next(iter(loader))
 
     for dataset in Calls(8, draws), feedline.ImageFolder(folder, augment()), feedline.Weighted(range(8), [1] * 8):
         warns_once("started again.*set_epoch", lambda dataset=dataset: cut_short(dataset))
     warns_once("started again", lambda: cut_short(Calls(8, draws), workers=1))
-    cut_short(Calls(8, abs))
+    warns_once("started again", lambda: cut_short(range(8), collate_fn=draws))
+    cut_short(Calls(8, abs), collate_fn=sum)
     cut_short(feedline.ImageFolder(folder, T.Compose([T.CenterCrop(8), T.ToTensor()])))
 
 

@@ -131,6 +131,7 @@ class SampleBatcher:
         self._facts, self._notes = facts, dict[str, str]()
         self._generators, self._collate_generators = DatasetGenerators(reader), OwnGenerators(collate_fn)
         self._looks_for_draws = IS_RANDOM not in facts.topics
+        self._looks_for_collates_draws = self._looks_for_draws and collate_fn is not None
         self._watch = self._shapes = None
         if watches and not facts.is_stream and watch.TOPIC not in facts.topics:
             self._watch = watch.HistoryWatch(reader, self._generators, seed_globals, workers)
@@ -169,6 +170,11 @@ class SampleBatcher:
                     self._replace_misfits(self._shapes, samples, step)
             with Recording(COLLATE) as collating:
                 batch = run_on_batch(step, "collate", self._collate_generators, self._collate, samples)
+            if self._looks_for_collates_draws:
+                self._looks_for_collates_draws, after = False, _global_states()
+                seed_globals(derive(int(step.keys[0]), "collate"))
+                if self._collate_generators or _were_drawn_from(after):
+                    self._notes[IS_RANDOM] = ""
             del samples  # An image that is still alive at the end is decoded in full.
         return batch, [reading, collating]
 
