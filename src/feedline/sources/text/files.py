@@ -68,7 +68,9 @@ class TokenFiles:
 
     def local_reads(self, spans: Iterable[tuple[int, int]]) -> list[LocalRead]:
         """List the local reads that `read` makes for each span of tokens."""
-        pieces = ((self.files[number].stored, *part) for span in spans for number, *part in self._pieces(*span))
+        pieces = (
+            (self.files[number].stored, first, last) for span in spans for number, first, last in self._pieces(*span)
+        )
         return [LocalRead(file.url, part_of(file, first, last)) for file, first, last in pieces if not file.is_remote]
 
     def number_at(self, token: int) -> int:
