@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from feedline.sources.cached import Cached
     from feedline.sources.folder import ImageFolder
     from feedline.sources.mixtures import Mix, Weighted
+    from feedline.sources.parquet import Parquet
     from feedline.sources.tars import Tars
     from feedline.sources.text import Tokens
     from feedline.sources.text.packed import Packed
@@ -49,6 +50,7 @@ __all__ = [
     "Mix",
     "Mixup",
     "Packed",
+    "Parquet",
     "RedisStream",
     "SampleError",
     "SmartRedisList",
@@ -79,6 +81,7 @@ _HOMES = {
     "Mix": "sources.mixtures",
     "Mixup": "image.mixup",
     "Packed": "sources.text.packed",
+    "Parquet": "sources.parquet",
     "RedisStream": "stream.redis",
     "SmartRedisList": "stream.smartredis",
     "StreamWriter": "stream.writer",

@@ -13,6 +13,7 @@ import torchvision
 from support.arrays import cifar, pixels, write_mnist
 from support.common import augment, global_batches, on_ranks, rows, running, tensors_in
 from support.documents import numbered_documents
+from support.parquet import image_files, write_parquet
 from support.redis_servers import place, redis_server  # noqa: F401
 from support.shards import write_shards
 from support.smartredis import Producer, database, database_address  # noqa: F401
@@ -104,6 +105,10 @@ ARRAY_SOURCES = {
     "torchvision cifar": lambda scratch: cifar(shifted()),
     "tars": lambda scratch: feedline.Tars(write_shards(scratch), augment()),
     "tars as dicts": lambda scratch: feedline.Tars(write_shards(scratch), augment(), fields={"x": "jpg", "y": "cls"}),
+    "parquet in place": lambda scratch: feedline.Parquet(image_files(scratch, "none"), augment()),
+    "parquet of numbers": lambda scratch: feedline.Parquet(
+        write_parquet(scratch / "a.parquet", {"x": range(LENGTH), "y": [{"z": n / 2} for n in range(LENGTH)]})
+    ),
     "token windows": token_windows,
     "token documents": lambda scratch: feedline.Tokens(
         write_megatron(scratch / "a", np.arange(LENGTH * 3).reshape(-1, 3))

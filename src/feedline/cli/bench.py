@@ -14,6 +14,7 @@ from feedline.cli.bench_diagnosis import STAGES, DropInFigures, EpochFigures, Fi
 from feedline.cli.bench_report import summarise_bench
 from feedline.cli.check_findings import Findings, note_file
 from feedline.cli.check_report import spread
+from feedline.cli.parquet import names_parquet
 from feedline.cli.race import DropInTimings, Race, Timing
 from feedline.cli.tokens import TokenOptions
 from feedline.errors import ConfigError, SampleError, WorkerError
@@ -59,7 +60,7 @@ def run_bench(
 def _open(
     path: str, section: str | None, labels: opening.LabelFile | None, tokens: TokenOptions, batch_size: int | None
 ) -> Loader[Any]:
-    order = "blocks" if is_url(path) else True
+    order = "blocks" if is_url(path) or names_parquet(path) else True
     loader = opening.open_as_for_training(path, section, labels, tokens, batch_size=_BATCH_SIZE, shuffle=order)
     # How many ranks will share a global batch is not known, and one rank's part is what counts.
     read_as_one_rank(loader, batch_size, _LARGEST_GUESSED_BATCH)

@@ -17,6 +17,8 @@ KINDS = {
     "seek": cache.SEEK_CACHE,
     "listings": cache.LISTING_CACHE,
     "shards": cache.SHARD_CACHE,
+    "parquet": cache.PARQUET_CACHE,
+    "decoded": cache.DECODED_CACHE,
     "packing": cache.PACKING_CACHE,
     "remote": cache.REMOTE_CACHE,
 }

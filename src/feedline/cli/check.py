@@ -15,6 +15,7 @@ from torchvision import transforms as T
 from feedline.cli import datasets, opening, output
 from feedline.cli.check_findings import BadEntry, Findings, file_name_of, note_batch, note_file, note_sample
 from feedline.cli.check_report import summarise_check
+from feedline.cli.parquet import open_sound_files
 from feedline.cli.tokens import TokenOptions, TokenSurvey
 from feedline.errors import ConfigError, FeedlineWarning, SampleError, WorkerError, warn
 from feedline.image.mixup import Mixup
@@ -30,6 +31,7 @@ from feedline.sources.adapters import OpaqueReader, reader_for
 from feedline.sources.combining import leaves_of, locate
 from feedline.sources.folder.dataset import ImageFileReader
 from feedline.sources.images import EncodedImageReader
+from feedline.sources.parquet import Parquet
 from feedline.sources.protocol import Filler, Reader
 from feedline.sources.tars import Tars
 from feedline.sources.tars.index import OwnIndex, find_shards
@@ -55,7 +57,10 @@ def run_check(path: str, section: str | None, labels: opening.LabelFile | None, 
     whole_image = T.Compose([T.Resize((32, 32)), T.PILToTensor()])  # Unlike a crop, a resize decodes all of an image.
     try:
         open_shards = partial(_open_sound_shards, findings.bad)
-        loader = opening.open_loader(path, section, labels, whole_image, open_shards, batch_size=1)
+        open_parquet = partial(_open_sound_parquet, findings.bad)
+        loader = opening.open_loader(
+            path, section, labels, whole_image, open_shards, open_parquet=open_parquet, batch_size=1
+        )
     except _NoSoundShard:
         return summarise_check(path, [], findings, [], is_configured)
     sources = datasets.parts_of(loader.dataset)
@@ -100,6 +105,14 @@ def _open_sound_shards(bad: list[BadEntry], pattern: str) -> Tars:
         raise _NoSoundShard
     sound = [shard.address for shard in shards if not faults[shard]]
     return Tars(sound if bad else pattern)
+
+
+def _open_sound_parquet(bad: list[BadEntry], pattern: str) -> Parquet:
+    source, faults = open_sound_files(pattern)
+    bad += [BadEntry(None, url, fault) for url, fault in faults]
+    if source is None:
+        raise _NoSoundShard
+    return source
 
 
 def _problems(loader: Loader[Any], findings: Findings) -> Iterator[str]:

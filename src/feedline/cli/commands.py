@@ -21,7 +21,7 @@ _DataPath = Annotated[
     str,
     typer.Argument(
         metavar="PATH",
-        help="A folder of class folders, shards, token files or MNIST files; a quoted pattern or URL; or a config.",
+        help="A folder of class folders, shards, Parquet, tokens or MNIST; a quoted pattern or URL; or a config.",
         show_default=False,
     ),
 ]
@@ -193,7 +193,7 @@ def index(
         list[str],
         typer.Argument(
             metavar="PATH...",
-            help="Shards, as paths, URLs, globs, brace ranges or their folder; or one folder of images; or one config.",
+            help="Shards or Parquet files, as paths, URLs, patterns or their folder; a folder of images; or a config.",
             show_default=False,
         ),
     ],
@@ -208,7 +208,7 @@ def index(
     label_column: _LabelColumn = None,
     as_json: _AsJson = False,
 ) -> None:
-    """Index tar shards or images ahead of time. The data is only read. Exits with 1 if any of it is left out."""
+    """Index tar shards, Parquet or images ahead of time. The data is only read. Exits with 1 if any is left out."""
     with output.at_work() as warned:
         from feedline.cli.index import IndexOptions, run_index, show_index
 

@@ -1,4 +1,4 @@
-"""`feedline index` indexes tar shards and records the seek points of JPEGs, ahead of training."""
+"""`feedline index` indexes tar shards and Parquet files, and records the seek points of JPEGs, ahead of training."""
 
 import glob
 import os
@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 from feedline.cli import opening, output
 from feedline.cli.datasets import innermost_of
-from feedline.errors import ConfigError, warn
+from feedline.cli.parquet import names_parquet, open_sound_files
+from feedline.errors import ConfigError, SampleError, warn
 from feedline.image.extension import native_missing
 from feedline.image.seek_cache import SeekStore
 from feedline.sources.adapters import reader_for
 from feedline.sources.folder import ImageFolder
 from feedline.sources.folder.dataset import ImageFileReader
+from feedline.sources.parquet import Parquet, rows_of
 from feedline.sources.tars import Tars, index_of, published
 from feedline.sources.tars.index import OwnIndex, find_shards, seek_namespace
 from feedline.sources.tars.scanning import LARGEST_JPEG, BadShard, PointsOf
@@ -45,10 +47,12 @@ def run_index(
 
 def show_index(report: _Report) -> None:
     for part in report["indexed"]:
-        holder = output.counted(part["shards"], "shard") if part["kind"] == "tars" else part["root"]
+        holder = part.get("root") or output.counted(part["shards"], "shard" if part["kind"] == "tars" else "file")
         output.say(f"{output.counted(part['samples'], 'sample')} in {holder}, {part['bytes'] / 1e6:,.1f} MB.")
         if part.get("extensions"):
             output.say(f"Members: {', '.join(part['extensions'])}.")
+        if part.get("columns"):
+            output.say(f"Columns: {', '.join(part['columns'])}.")
         if part["seek_points"]:
             output.say(f"Seek points: recorded for {output.counted(part['seek_points'], 'JPEG')}.")
         output.say(f"Index: {part['index']}" + (", to pass as Tars(..., index=)" if part.get("published") else ""))
@@ -62,6 +66,12 @@ def _of_paths(
         return _of_config(first, section, labels, options)
     if section is not None:
         raise ConfigError("--section is for one config; leave it out.")
+    if labels is None and names_parquet(first):
+        source, faults = open_sound_files(paths)
+        if source is None:
+            raise BadShard(" ".join(f"{url}: {fault}" for url, fault in faults))
+        report = _of_parquet(source, options)
+        return [report | {"problems": [f"{url}: {fault}" for url, fault in faults] + report["problems"]}]
     if len(paths) == 1 and os.path.isdir(first):
         # Compressed shards count too, so that they get their own error.
         patterns = (os.path.join(glob.escape(first), name) for name in ("*.tar", "*.tar.*", "*.tgz"))
@@ -83,11 +93,14 @@ def _of_config(
     indexes = [index_of(each) for each in datasets if isinstance(each, Tars)]
     readers = [reader_for(each) for each in datasets if not isinstance(each, Tars)]
     folders = [reader for reader in readers if isinstance(reader, ImageFileReader)]
-    if not indexes and not folders:
-        raise ConfigError(f"{path!r} reads neither shards nor a folder of images, so there is nothing to index.")
-    if not indexes:
+    tables = [_of_parquet(each, options) for each in datasets if isinstance(each, Parquet)]
+    if not indexes and not folders and not tables:
+        raise ConfigError(
+            f"{path!r} reads neither shards, Parquet nor a folder of images, so there is nothing to index."
+        )
+    if not indexes and not tables:
         _check_fit_for_folders(options)
-    reports = [_of_shards(index.storage, index.shards, options) for index in indexes]
+    reports = tables + [_of_shards(index.storage, index.shards, options) for index in indexes]
     return reports + [_of_folder(each) for each in folders if options.seek_points and not native_missing()]
 
 
@@ -118,6 +131,37 @@ def _of_shards(storage: Storage, shards: Sequence[StoredObject], options: IndexO
         "index": location,
         "published": publish is not None,
         "problems": problems,
+    }
+
+
+def _of_parquet(source: Parquet, options: IndexOptions) -> _Report:
+    if options.publish is not None:
+        raise ConfigError("--publish is for tar shards; leave it out, and set FEEDLINE_CACHE to choose the place.")
+    rows, problems = rows_of(source), list[str]()
+    if options.again:
+        rows.index.renew()
+    recorder = _SeekPointRecorder(SeekStore.of(seek_namespace(rows.files)))
+
+    def record(segment: int, stop: threading.Event) -> None:
+        for sample in range(*rows.index.starts[segment : segment + 2]):
+            try:
+                if not stop.is_set() and (image := rows.image(sample)) and len(image.data) <= LARGEST_JPEG:
+                    recorder.points_of(bytes(image.data))
+            except SampleError as error:
+                problems.append(str(error))
+
+    if options.seek_points and rows.columns.image is not None and not native_missing():
+        segments = range(len(rows.index.table))
+        list(output.track(as_finished(record, segments), "Indexing images", len(segments)))
+    return {
+        "kind": "parquet",
+        "shards": len(rows.files),
+        "samples": len(rows),
+        "bytes": sum(file.size for file in rows.files),
+        "columns": rows.columns.sources,
+        "seek_points": recorder.count,
+        "index": rows.index.footers.folder,
+        "problems": sorted(set(problems)) + recorder.finish(),
     }
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from torchvision import transforms as T
 
 import feedline
+from feedline.cli.parquet import names_parquet, open_for_batches, unstacked
 from feedline.cli.tokens import NO_TOKEN_OPTIONS, TokenOptions, names_tokens, open_windows
 from feedline.errors import ConfigError, FeedlineError, FeedlineWarning
 from feedline.image.translate.recognize import Transform
@@ -18,6 +19,7 @@ from feedline.loading.loader import Loader
 from feedline.ranks.topology import Topology
 from feedline.sources.folder.scan import is_hidden
 from feedline.sources.growing import GrowingSource
+from feedline.sources.parquet import Parquet, rows_of
 from feedline.sources.tars import Tars, has_image
 from feedline.storage.objects import is_url, shown
 from feedline.util.formats import first_known, format_of
@@ -55,6 +57,7 @@ def open_loader(
     transform: Transform,
     open_shards: Callable[[str], Any] = Tars,
     tokens: TokenOptions = NO_TOKEN_OPTIONS,
+    open_parquet: Callable[[str], Parquet] = open_for_batches,
     **options: Any,
 ) -> Loader[Any]:
     """Build the config's loader, or else one for the data at `path`, with `transform` and these `options`."""
@@ -69,6 +72,11 @@ def open_loader(
         raise ConfigError(
             f"--section is for a config, and {shown(path)!r} ends in none of {' '.join(_CONFIG_ENDINGS)}; leave it out."
         )
+    elif labels is None and names_parquet(path):
+        table = open_parquet(path)
+        if has_images := rows_of(table).columns.image is not None:
+            table.transform = transform
+        loader = Loader(table, topology=Topology(), collate_fn=None if has_images else unstacked, **options)
     else:
         are_shards = labels is None and _names_shards(path)
         source = open_shards(_shard_pattern(path)) if are_shards else _folder(path, labels, transform)
@@ -83,6 +91,7 @@ def open_loader(
 def reads_tokens(path: str, section: str | None, labels: LabelFile | None, tokens: TokenOptions) -> bool:
     path = os.path.expanduser(path)
     is_other = section is not None or labels is not None or is_config(path) or path.lower().endswith(_SHARD_ENDINGS)
+    is_other = is_other or path.lower().endswith(".parquet")
     if tokens == NO_TOKEN_OPTIONS:
         return not is_other and names_tokens(path)
     if is_other:

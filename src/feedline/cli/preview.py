@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from feedline.cli import datasets, opening, output, preview_sheet, preview_tokens
+from feedline.cli.parquet import unstacked
 from feedline.cli.preview_sheet import Tile
 from feedline.cli.tokens import TokenOptions
 from feedline.errors import ConfigError, SampleError, WorkerError
@@ -83,6 +84,8 @@ def _first_tiles(loader: Loader[Any], count: int, decode: preview_tokens.Decode)
     setup = setup_of(loader)
     plan, work = setup.plan, setup.work
     count = min(count, plan.sample_count())
+    if work.collate_fn is unstacked:
+        return [preview_tokens.tile_of_columns(row, decode) for row in next(iter(loader))[:count]], True
     names = [datasets.class_names(each) for each in datasets.innermost_of(loader.dataset)]
     have_same_names = all(each == names[0] for each in names)
     tiles: list[Tile] = []

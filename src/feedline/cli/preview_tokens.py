@@ -1,5 +1,6 @@
 """Shows rows of tokens for `feedline preview`: as text, and as pictures of their documents and targets."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeGuard
@@ -10,9 +11,9 @@ from PIL import Image
 
 from feedline.cli import output
 from feedline.cli.preview_sheet import Tile
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, SampleError
 from feedline.sampling.permutation import Indices
-from feedline.sources.text.samples import IGNORED
+from feedline.sources.text.samples import IGNORED, tokens_and_labels
 
 _COLOURS = np.array([(102, 170, 238), (238, 170, 85), (119, 204, 136), (204, 136, 221), (238, 119, 119)], np.uint8)
 _SIDE = 192
@@ -79,6 +80,17 @@ def tile_of(row: TokenRow, decode: Decode) -> Tile:
         shown = row.tokens[start:stop][:_SHOWN_TOKENS].tolist()
         caption.append(decode(shown) + (f" ... ({stop - start:,} in all)" if stop - start > len(shown) else ""))
     return Tile(picture, caption)
+
+
+def tile_of_columns(columns: Mapping[str, Any], decode: Decode) -> Tile:
+    """Show a row of a table: its tokens if it has any, and the beginning of each other column."""
+    tile, others = Tile(Image.new("RGB", (_SIDE, 1)), []), dict(columns)
+    with contextlib.suppress(SampleError):
+        tokens, labels = tokens_and_labels(columns)
+        if len(tokens):
+            tile = tile_of(TokenRow(tokens, labels != IGNORED, None), decode)
+            del others["input_ids"]
+    return Tile(tile.picture, [*tile.caption, *(f"{name}: {value!r:.100}" for name, value in others.items())])
 
 
 def _are_ids(value: Any) -> TypeGuard[torch.Tensor]:

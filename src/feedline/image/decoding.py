@@ -100,6 +100,13 @@ def open_image(file: File) -> Image.Image:
         return _loaded(image)
 
 
+def open_upright(file: File) -> Image.Image:
+    """Do what `open_image` does, and turn the image as its EXIF says."""
+    image = open_image(file)
+    _turn_upright(image)
+    return image
+
+
 def _loaded(image: Image.Image) -> Image.Image:
     if image.format == "TIFF" and 2 * image.width * image.height > most_pixels():
         # Pillow would warn of a large TIFF as it allocates the pixels, so they are allocated here.

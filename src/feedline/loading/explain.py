@@ -13,6 +13,7 @@ from feedline.runtime.batching import IS_RANDOM
 from feedline.runtime.shared_memory import is_supported
 from feedline.runtime.threads import Inline, Threads
 from feedline.sampling.blocks import Blocks
+from feedline.sampling.segments import SegmentLanes
 from feedline.sampling.weights import Quotas
 from feedline.sources.combining import leaves_of
 from feedline.sources.images import ImageReader
@@ -85,7 +86,7 @@ def warnings_for(setup: Setup, start: Position, restarts: int) -> Iterator[tuple
         yield "native", f"Batches are made by Python code, which is slower: {_COLLATE_REMEDY}."
     if work.timeout and work.workers == 0:
         yield "timeout", f"timeout={work.timeout:g} has no effect with num_workers=0; use at least one worker."
-    if isinstance(blocks := plan.order.picker, Blocks) and blocks.lanes % plan.ranks:
+    if isinstance(blocks := plan.order.picker, Blocks | SegmentLanes) and blocks.lanes % plan.ranks:
         yield (
             "lanes",
             f"lanes={blocks.lanes} does not divide over {plan.ranks} data-parallel ranks, so the order is right but "

@@ -19,6 +19,7 @@ from feedline.sources import datasets_internals
 from feedline.sources.adapters import DatasetsReader, reader_for
 from feedline.sources.growing import GrowingSource
 from feedline.sources.mixtures import pool_of
+from feedline.sources.parquet import ParquetReader
 from feedline.sources.protocol import Reader, digest
 from feedline.sources.text.lengths import lengths_of, numbers_for
 
@@ -76,6 +77,8 @@ class GroupedEpochs(FixedEpochs):
 def _named_values(name: str, dataset: Any) -> NDArray[Any]:
     reader = reader_for(dataset)
     columns = dataset.column_names if isinstance(reader, DatasetsReader) and reader.is_as_made else []
+    if isinstance(reader, ParquetReader) and name in (columns := reader.measurable_columns()) and name != "input_ids":
+        return reader.column_numbers(name)
     # A transform may change the tokens, so they are counted as the samples give them.
     if name in _TOKEN_COUNTS and (name == "input_ids" or name not in columns):
         return lengths_of(reader)[0]

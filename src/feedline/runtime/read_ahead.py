@@ -92,6 +92,7 @@ class ReadAhead:
         self._object_numbers: dict[tuple[Storage, StoredObject], int] = {}
         self._objects: list[tuple[Storage, StoredObject]] = []
         self._planned_steps = 0
+        self._max_samples_ahead = _MAX_SAMPLES_AHEAD
         self._has_failed = False
         self._planner = threading.Thread(target=self._run, args=(epoch, position), name="feedline-plan", daemon=True)
         self._planner.start()
@@ -142,7 +143,6 @@ class ReadAhead:
         Adjacent reads are merged across groups of steps, so that each block is fetched once.
         """
         fetcher, reach = self._fetcher, -(-_round_length(self._plan.order.picker) // self._plan.ranks)
-        max_steps_ahead = max(1, _MAX_SAMPLES_AHEAD // self._plan.batch_size)
         groups = self._groups(steps, reach)
         early: dict[int, list[SampleRange]] = {}  # These ranges belong to steps that are not yet fully planned.
         group, total = next(groups, None), 0
@@ -158,14 +158,14 @@ class ReadAhead:
                 fetcher.budget = min(max(fetcher.budget, table.nbytes, _SMALLEST_BUDGET), _LARGEST_BUDGET)
                 fetcher.add(reads)
             del reads
-            fetcher.wait(
-                lambda: (
-                    fetcher.requested_steps >= self._planned_steps
-                    or (fetcher.is_running_low and self._planned_steps - fetcher.requested_steps < max_steps_ahead)
-                )
-            )
+            fetcher.wait(self._may_plan_on)
             group = _StepGroup(rest, following.stop) if following else next(groups, None)
         return total
+
+    def _may_plan_on(self) -> bool:
+        ahead = self._planned_steps - self._fetcher.requested_steps
+        most = max(1, self._max_samples_ahead // self._plan.batch_size)
+        return ahead <= 0 or (self._fetcher.is_running_low and ahead < most)
 
     def _groups(self, steps: Iterator[Step], reach: int) -> Iterator[_StepGroup]:
         """Yield groups of steps with at least `reach` samples each, or fewer if those would take too much memory."""
@@ -187,6 +187,12 @@ class ReadAhead:
         numbers = np.repeat(np.arange(first, first + len(steps)), [len(step.indices) for step in steps])
         try:
             found = self._find_ranges(indices)
+            for ranges in found:
+                if ranges.prepare is not None:
+                    # What is decoded ahead is outside the fetcher's budget, so it needs a limit of its own.
+                    fitting = _SMALLEST_BUDGET // max(1, ranges.prepared_bytes)
+                    self._max_samples_ahead = min(self._max_samples_ahead, fitting)
+                    ranges.prepare(self._fetcher.quit)
         except Exception:  # Reading the sample raises the error again, in its turn and with the sample's name.
             found = []
         tables = []

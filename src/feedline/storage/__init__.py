@@ -12,7 +12,7 @@ of one. It gets the bytes that were prefetched for the batch, in a worker proces
 import io
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from numbers import Real
@@ -124,6 +124,8 @@ class ByteRanges(NamedTuple):
     """Where some samples are stored. Range k is the bytes from `starts[k]` to `stops[k]` of `objects[numbers[k]]`.
 
     It belongs to the sample at `rows[k]` among those that were asked about. A sample may have several ranges, or none.
+    If samples must be decoded to the disk before they can be read, `prepare(quit)` does so, and each takes about
+    `prepared_bytes` there.
     """
 
     storage: Storage
@@ -132,6 +134,8 @@ class ByteRanges(NamedTuple):
     numbers: Indices
     starts: Indices
     stops: Indices
+    prepare: Callable[[threading.Event], None] | None = None
+    prepared_bytes: int = 0
 
 
 class _RemoteFile(io.RawIOBase):

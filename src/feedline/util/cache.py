@@ -1,15 +1,18 @@
 """The cache directory, in which Feedline keeps what it can always compute again, and the names of its files."""
 
+import contextlib
+import math
 import os
 import re
+import time
 from dataclasses import dataclass
 
 import platformdirs
 
 from feedline.errors import ConfigError
-from feedline.util.files import draft_pattern
+from feedline.util.files import draft_pattern, remove
 
-_DEFAULT_LIMIT = 16 * 10**9
+DEFAULT_LIMIT = 16 * 10**9
 _KEY, _SHORT_KEY = "[0-9a-f]{32}", "[0-9a-f]{16}"
 LOCK_SUFFIX = ".lock"
 ABANDONED_AFTER_SECONDS = 600  # A draft that is this old has lost its writer.
@@ -54,6 +57,12 @@ LISTING_CACHE = CacheFolder(
 SHARD_CACHE = CacheFolder(
     "tars-v1", "the members of tar shards", rf"{_KEY}(-\d+)?\.(pages|lock)|{_KEY}\.shard|{_SHORT_KEY}\.manifest"
 )
+PARQUET_CACHE = CacheFolder(
+    "parquet-v1",
+    "footers of Parquet files, and where their images lie",
+    rf"{_KEY}\.(footer|places|manifest|numbers|lock)",
+)
+DECODED_CACHE = CacheFolder("decoded-v1", "decoded row groups of Parquet files", rf"{_KEY}\.(rows|lock)")
 DOCUMENT_CACHE = CacheFolder("documents-v1", "where documents begin in token files", rf"{_KEY}\.(npy|lock)")
 PACKING_CACHE = CacheFolder("packing-v1", "lengths of samples, and packed rows", rf"{_KEY}\.(lengths|rows|lock)")
 REMOTE_CACHE = CacheFolder("objects-v1", "pages of remote shards, up to cache_bytes", rf"{_KEY}-\d+\.page")
@@ -74,8 +83,28 @@ def cache_directory() -> str:
 
 def cache_limit() -> int:
     """Return `FEEDLINE_CACHE_BYTES`, or else 16 GB."""
-    text = os.environ.get("FEEDLINE_CACHE_BYTES") or str(_DEFAULT_LIMIT)
+    text = os.environ.get("FEEDLINE_CACHE_BYTES") or str(DEFAULT_LIMIT)
     try:
         return max(int(float(text)), 0)
     except (ValueError, OverflowError):
         raise ConfigError(f"FEEDLINE_CACHE_BYTES={text!r} is not a number of bytes; write it like 16e9") from None
+
+
+def make_room(kind: CacheFolder, folder: str, room: int, most_files: float = math.inf, seconds: float = 0) -> None:
+    """Leave at most `room` bytes of the latest files, and delete what killed builders left behind.
+
+    A file that was used within the last `seconds` stays in any case.
+    """
+    kept, now = [], time.time()
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                status = entry.stat(follow_symlinks=False)
+                if kind.is_file(entry.name) and not entry.name.endswith(LOCK_SUFFIX):
+                    kept.append((status.st_mtime_ns, status.st_size, entry.path))
+                elif kind.is_draft(entry.name) and status.st_mtime < now - ABANDONED_AFTER_SECONDS:
+                    os.unlink(entry.path)
+    for count, (used, size, path) in enumerate(sorted(kept, reverse=True), 1):
+        room -= size
+        if (room < 0 or count >= most_files) and abs(now - used / 1e9) >= seconds:
+            remove(path)

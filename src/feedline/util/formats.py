@@ -35,7 +35,7 @@ _FORMATS = (
         (".gz", ".tgz", ".bz2", ".xz", ".zst", ".lz4"),
         rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|\x04\x22\x4d\x18",
     ),
-    Format("a Parquet file", "open it with Hugging Face's datasets", (".parquet",), rb"PAR1\x15"),
+    Format("a Parquet file", "read it with feedline.Parquet", (".parquet",), rb"PAR1\x15"),
     Format("an Arrow file", "open it with Hugging Face's datasets", (".arrow", ".feather"), rb"ARROW1"),
     Format("an HDF5 file", _OWN_DATASET, (".h5", ".hdf5"), rb"\x89HDF"),
     Format("a MATLAB file", "load it with scipy.io.loadmat", (".mat",), rb"MATLAB \d"),

@@ -124,14 +124,15 @@ class Index:
         return page
 
 
-def find_shards(storage: Storage, pattern: Pattern) -> list[StoredObject]:
+def find_shards(storage: Storage, pattern: Pattern, inside: str = "*.tar") -> list[StoredObject]:
     """Expand a pattern. If it names a folder without shards, the error says what the folder holds."""
     try:
-        return storage.expand(pattern)
+        return storage.expand(pattern, inside)
     except ConfigError as error:
         hint = ""
         with contextlib.suppress(ConfigError, StorageError):
-            hint = first_known(each.url for each in storage.expand(pattern, "*") if not each.url.endswith(".tar"))
+            found = storage.expand(pattern, "*")
+            hint = first_known(each.url for each in found if not each.url.endswith(inside[1:]))
         if hint:
             raise ConfigError(f"{error}{hint}") from None
         raise
@@ -147,8 +148,13 @@ def writable(folder: str) -> str:
             f"Cannot write to {folder} ({error.strerror}), so each process makes its own index of the shards, at every "
             "start; set FEEDLINE_CACHE to a folder that may be written to."
         )
-        return _scratch().name
+        return scratch_folder()
     return folder
+
+
+def scratch_folder() -> str:
+    """Return a temporary folder that ends with this process."""
+    return _scratch().name
 
 
 @functools.cache

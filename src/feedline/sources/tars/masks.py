@@ -1,6 +1,7 @@
 """Keeps the masks of a sample in step with its image, or says that they are not."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,12 @@ def _holds_pixels(choice: Choice) -> bool:
 def with_masks(fields: Fields, values: list[Any]) -> list[Any]:
     """Make a `Mask` of each image but the main one, since torchvision's transforms leave an array where it is."""
     return [
-        _mask(value) if field != fields.image and _holds_pixels(choice) and isinstance(value, np.ndarray) else value
+        as_mask(value) if field != fields.image and _holds_pixels(choice) and isinstance(value, np.ndarray) else value
         for field, (choice, value) in enumerate(zip(fields.choices, values, strict=True))
     ]
 
 
-def _mask(pixels: Any) -> Any:
+def as_mask(pixels: Any) -> Any:
     if pixels.dtype.kind == "u" and pixels.itemsize == 2:  # torch can neither flip nor pad uint16.
         pixels = pixels.astype(np.int32)
     tensor = torch.from_numpy(pixels)
@@ -40,11 +41,20 @@ def warn_if_left_behind(fields: Fields, transform: Any) -> None:
     beside = [
         choice
         for field, (choice, name) in enumerate(zip(fields.choices, names, strict=True))
-        if field != fields.image and (_holds_pixels(choice) or _PLACES.search(f"{choice} {name}".lower()))
+        if field != fields.image and (_holds_pixels(choice) or refers_to_places(f"{choice} {name}"))
     ]
-    if fields.image is not None and beside and (step := random_geometry_in(transform)):
+    if fields.image is not None:
+        warn_if_moved_alone(fields.choices[fields.image], beside, transform)
+
+
+def refers_to_places(name: str) -> bool:
+    return _PLACES.search(name.lower()) is not None
+
+
+def warn_if_moved_alone(image: object, beside: Sequence[object], transform: Any) -> None:
+    if beside and (step := random_geometry_in(transform)):
         warn(
-            f"{step} in transform= moves the {fields.choices[fields.image]} of each sample and not its "
+            f"{step} in transform= moves the {image} of each sample and not its "
             f"{beside[0]}, so the two no longer fit; pass torchvision's v2 transforms as sample_transform= to move "
             "both, or leave the other out of fields=."
         )

@@ -6,7 +6,6 @@ A file holds the magic line, a CRC-32 of the numbers (8 bytes), and then the num
 import contextlib
 import mmap
 import os
-import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from feedline.sampling.order import Indices
-from feedline.util.cache import ABANDONED_AFTER_SECONDS, LOCK_SUFFIX, PACKING_CACHE, cache_limit
+from feedline.util.cache import LOCK_SUFFIX, PACKING_CACHE, cache_limit, make_room
 from feedline.util.files import atomic_write, building, remove
 
 _MAGIC = b"feedline ints 1\n"
@@ -36,7 +35,7 @@ def cached_array(name: str, build: Callable[[], Indices]) -> Indices:
         array = np.ascontiguousarray(build(), "<i8")
         if array.nbytes <= limit:
             with contextlib.suppress(OSError):
-                _make_room(path.parent, limit // _SHARE_OF_LIMIT - array.nbytes)
+                make_room(PACKING_CACHE, str(path.parent), limit // _SHARE_OF_LIMIT - array.nbytes, _MOST_FILES)
                 with atomic_write(path) as file:
                     file.writelines([_header(array), array.data])
     return array
@@ -61,19 +60,3 @@ def _load(path: Path) -> Indices | None:
     with contextlib.suppress(OSError):
         os.utime(path)  # The least recently used file is the first to be deleted.
     return array if mapped[:_START] == _header(array) else None
-
-
-def _make_room(folder: Path, room: int) -> None:
-    """Leave at most `room` bytes of arrays, and delete what killed builders left behind."""
-    kept = []
-    for file in folder.iterdir():
-        with contextlib.suppress(OSError):
-            status = file.lstat()
-            if PACKING_CACHE.is_file(file.name) and file.suffix != LOCK_SUFFIX:
-                kept.append((status.st_mtime_ns, status.st_size, file))
-            elif PACKING_CACHE.is_draft(file.name) and status.st_mtime < time.time() - ABANDONED_AFTER_SECONDS:
-                file.unlink()
-    for count, (_, size, file) in enumerate(sorted(kept, reverse=True), 1):
-        room -= size
-        if room < 0 or count >= _MOST_FILES:
-            remove(file)

@@ -15,6 +15,7 @@ import torch
 
 from feedline.sources import datasets_internals
 from feedline.sources.adapters import reader_for
+from feedline.sources.parquet import Parquet, ParquetReader
 from feedline.sources.text.dataset import DocumentReader, Tokens
 
 
@@ -84,6 +85,9 @@ class _Hasher(pickle.Pickler):
             return [type(value), datasets_internals.fingerprint_of(value), datasets_internals.history_of(value)]
         if isinstance(value, Tokens) and isinstance(reader := reader_for(value), DocumentReader):
             return [reader.cache_key()]
+        if isinstance(value, Parquet):
+            own = {name: each for name, each in vars(value).items() if name not in ("_rows", "_columns", "targets")}
+            return [type(value), ParquetReader(value).identity(), own]
         return None
 
 

@@ -15,6 +15,7 @@ from feedline.sources.adapters import check_dataset, reader_for
 from feedline.sources.combining import leaves_of, locate
 from feedline.sources.growing import GrowingSource
 from feedline.sources.mixtures import DrawnSource
+from feedline.sources.parquet import ParquetReader
 from feedline.sources.protocol import RangeFinder, Reader, Source, digest, range_finder_of
 from feedline.sources.text.array_cache import cached_array, forget
 from feedline.sources.text.dataset import DocumentReader, WindowReader
@@ -229,8 +230,10 @@ class _PackedReader(Reader):
             self._check_length(document, len(whole))
             tokens = leaf.files.read(whole[part].start, whole[part].stop)
             return tokens, tokens
-        names = self._columns[leaf]
-        sample = datasets_internals.stored_lists(leaf.dataset, index, names) if names else leaf.sample(index, key)
+        if names := self._columns[leaf]:
+            sample = datasets_internals.stored_lists(leaf.dataset, index, names)
+        else:
+            sample = leaf.document(index, key) if isinstance(leaf, ParquetReader) else leaf.sample(index, key)
         try:
             tokens, labels = tokens_and_labels(sample)
         except SampleError as error:
