@@ -87,7 +87,8 @@ class DatasetGenerators:
 def _generators_in(held: Held) -> list[_Generator]:
     # The global generators are seeded in their own way, even if the dataset holds one.
     of_numpy, of_python = (getattr(draw, "__self__", None) for draw in (np.random.rand, random.random))
-    seen = {id(torch.default_generator), id(of_numpy), id(np.random.get_bit_generator()), id(of_python)}
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined, unused-ignore]
+    seen = {id(torch.default_generator), id(of_numpy), id(bits), id(of_python)}
     found = []
     for path, value in held.objects.items():
         if issubclass(type(value), np.random.Generator):
@@ -113,7 +114,7 @@ def _methods_of(value: Any) -> tuple[Any, Any, Any] | None:
 
 def _seed_bits(bits: Any, key: int) -> None:
     if type(bits) is np.random.PCG64:  # This is `default_rng`'s. Making a new one would take ten times as long.
-        state = {"state": key << 64 | word(key, 0), "inc": key | 1}
+        state: Any = {"state": key << 64 | word(key, 0), "inc": key | 1}
         bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
     else:
         bits.state = type(bits)(key).state

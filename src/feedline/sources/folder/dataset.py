@@ -114,7 +114,7 @@ class ImageFolder(Source):
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         path, label = self._listing[index]
-        loader = getattr(self, "loader", None)  # As in torchvision, a script may assign one.
+        loader: Any = getattr(self, "loader", None)  # As in torchvision, a script may assign one.
         try:
             is_stock = loader in (None, default_loader, pil_loader)
             image = open_rgb(_file_at(path), self.exif) if is_stock else loader(path)
