@@ -12,6 +12,7 @@ import sys
 import tarfile
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -141,6 +142,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
     options = parser.parse_args()
     preload()
+    warnings.filterwarnings("ignore", "Part of each sample runs as Python code")
     from feedline.image.lazy import why_off
 
     with tempfile.TemporaryDirectory(dir=harness.WORK_FOLDER) as name:

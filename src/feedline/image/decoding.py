@@ -137,7 +137,8 @@ def open_rgb(file: File, exif: bool = False) -> Image.Image:
 
 def _warn_of_darkness(file: File) -> None:
     """Warn once for all class folders of one root, or all shards of one folder."""
-    place = os.path.dirname(os.path.abspath(file)) if isinstance(file, str) else str(file).rpartition(" in ")[2]
+    name = file if isinstance(file, str) else file.name  # A file that was read ahead is named by its path.
+    place = os.path.dirname(os.path.abspath(name)) if isinstance(name, str) else str(name).rpartition(" in ")[2]
     flag = zlib.crc32(os.fsencode(os.path.dirname(place))) % len(_warned_of)
     if not _warned_of[flag]:
         _warned_of[flag] = 1

@@ -140,12 +140,7 @@ def skipped_of(folder: ImageFolder) -> Skipped:
 def _file_at(path: str) -> File:
     """Return the file's bytes if they were read ahead for this thread's batch, and otherwise its path."""
     data = take_local(path)
-    return path if data is None or _may_be_deep(data) else InMemory(path, data)
-
-
-def _may_be_deep(data: memoryview) -> bool:
-    """The warning about dark images of more than 8 bits needs a path, to know which data set it has been given for."""
-    return data[:2] != b"\xff\xd8" and data[:4] != b"RIFF" and (data[:4] != b"\x89PNG" or data[24:25] == b"\x10")
+    return path if data is None else InMemory(path, data)
 
 
 class ImageFileReader(EncodedImageReader):
