@@ -31,7 +31,7 @@ def test_lightning_fabric_and_accelerate_on_two_ranks(folder):
 @pytest.mark.slow
 @workers
 def test_the_trainer_of_transformers_on_a_hugging_face_dataset(folder, tmp_path, workers):
-    transformers = pytest.importorskip("transformers", minversion="5.26")
+    transformers = pytest.importorskip("transformers")
     import datasets
 
     photos = Photos(folder)

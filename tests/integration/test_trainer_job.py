@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.common import TESTS, torchrun
 
-transformers = pytest.importorskip("transformers", minversion="5.26")
+transformers = pytest.importorskip("transformers")
 import tokenizers  # noqa: E402
 from support.jobs.trainer_runs import EVALUATED  # noqa: E402
 from support.trainers import Draws, after, language_model, predict, table, train  # noqa: E402

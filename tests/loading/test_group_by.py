@@ -45,7 +45,7 @@ def test_global_batches_are_the_same_at_any_world_size_and_new_in_each_epoch():
 
 @pytest.mark.parametrize(("count", "batch", "ranks"), [(100, 8, 1), (1000, 32, 1), (5003, 16, 1), (40_000, 64, 4)])
 def test_it_pads_no_more_than_transformers_does(count, batch, ranks):
-    pytest.importorskip("transformers", minversion="5.26")
+    pytest.importorskip("transformers")
     from transformers.trainer_pt_utils import get_length_grouped_indices
 
     def padded(batches):

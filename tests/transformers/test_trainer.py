@@ -12,7 +12,7 @@ from support.tokens import documents, write_megatron
 
 import feedline
 
-transformers = pytest.importorskip("transformers", minversion="5.26")
+transformers = pytest.importorskip("transformers")
 from support.trainers import (  # noqa: E402
     Draws,
     Witness,
@@ -247,13 +247,20 @@ def test_the_mixin_resumes_trls_trainer(tmp_path, tokenizer):
     assert torch.equal(run(tmp_path), run(tmp_path / "again", str(tmp_path / "checkpoint-3")))
 
 
-def test_mistakes_in_the_set_up_are_named(tmp_path, monkeypatch):
+def test_mistakes_in_the_set_up_are_named(tmp_path):
     with pytest.raises(feedline.ConfigError, match="after the trainer"):
         type("Wrong", (transformers.Trainer, TrainerMixin), {})
     with pytest.raises(feedline.ConfigError, match="loader_options has batch_size, shufle,"):
         Trainer(Witness(), arguments(tmp_path), loader_options={"shufle": True, "batch_size": 2})
     trainer = Trainer(Witness(), arguments(tmp_path), train_dataset=Draws(9), loader_options={"shuffle": "blocks"})
     assert "blocks" in trainer.get_train_dataloader().state_dict()["order"]
-    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.25.1")
-    with pytest.raises(ImportError, match=r"5\.25\.1 is too old.*5\.26"):
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "oldest"), [("transformers", "5.9.0", "5.10.1"), ("accelerate", "1.2.1", "1.3")]
+)
+def test_a_version_below_the_declared_one_is_refused(monkeypatch, name, old, oldest):
+    assert f'"{name}>={oldest}"' in (TESTS.parent / "pyproject.toml").read_text()
+    monkeypatch.setattr(sys.modules[name], "__version__", old)
+    with pytest.raises(ImportError, match=f"{name} {old} is too old.*{name}>={oldest}"):
         importlib.reload(feedline.transformers)

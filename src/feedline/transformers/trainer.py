@@ -1,9 +1,11 @@
 """All that Feedline overrides in Hugging Face's `Trainer`. The tests in tests/transformers guard each hook."""
 
+import contextlib
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -63,6 +65,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 f"and data_collator for those. The options are {', '.join(sorted(allowed))}."
             )
         self._training_loader: Loader[Any] | None = None
+        self._resumed_length: int | None = None  # Another global batch can shorten the epoch that is resumed.
         self._kept_evaluations: dict[str, tuple[Any, EvaluationLoader]] = {}
         self._is_evaluating = False
         self._warned: set[str] = set()
@@ -131,7 +134,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             "num_workers": args.dataloader_num_workers,
             "prefetch_factor": args.dataloader_prefetch_factor,
             "persistent_workers": args.dataloader_persistent_workers,
-            "multiprocessing_context": args.dataloader_multiprocessing_context,
+            "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),  # Older ones lack it.
             "device": None if accelerator.device.type == "cpu" else accelerator.device,
         }
 
@@ -180,7 +183,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     ) -> tuple[int, int]:
         """Return the epoch to go on in, and how many of its batches are done."""
         epoch, batches = super()._init_training_state(max_steps, steps_an_epoch, epochs, checkpoint, trial)
-        loader = self._training_loader
+        loader, self._resumed_length = self._training_loader, None
         if loader is None or checkpoint is None or self.args.ignore_data_skip or not self.state.global_step:
             return epoch, batches
         if not Path(checkpoint, STATE_FILE).exists():
@@ -201,11 +204,23 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if not left:
             return position.epoch + 1, 0
         done = plan.count() - left
-        return position.epoch, done - done % self.args.gradient_accumulation_steps
+        done -= done % self.args.gradient_accumulation_steps
+        self._resumed_length = done + left
+        return position.epoch, done
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         is_in_place = dataloader is self._training_loader
         return dataloader if is_in_place else super().get_resumed_dataloader(dataloader, num_batches)
+
+    def _run_epoch(self, **options: Any) -> Any:
+        loader = self._training_loader
+        if loader is None:
+            return super()._run_epoch(**options)
+        if self._resumed_length is not None:
+            # The trainer steps on the batch that it takes for the epoch's last, so it must know which that is.
+            options["steps_in_epoch"], self._resumed_length = self._resumed_length, None
+        with _not_skipping(loader):
+            return super()._run_epoch(**options)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         if not isinstance(dataloader, EvaluationLoader):
@@ -232,6 +247,21 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
 class Trainer(TrainerMixin, transformers.Trainer):
     """Hugging Face's `Trainer`, which resumes at once and on any number of processes, and evaluates exactly."""
+
+
+@contextlib.contextmanager
+def _not_skipping(loader: Loader[Any]) -> Iterator[None]:
+    """Older trainers have no `get_resumed_dataloader`, and call accelerate's function for skipping themselves."""
+    if hasattr(transformers.Trainer, "get_resumed_dataloader"):
+        yield
+        return
+    module: Any = import_module("transformers.trainer")
+    stock = module.skip_first_batches
+    module.skip_first_batches = lambda given, batches: given if given is loader else stock(given, batches)
+    try:
+        yield
+    finally:
+        module.skip_first_batches = stock
 
 
 def _is_table(dataset: Any) -> bool:

@@ -167,7 +167,7 @@ def test_a_config_packs_flattens_and_groups(tmp_path):
 
 
 def test_the_flattened_form_is_that_of_transformers_own_collator():
-    pytest.importorskip("transformers", minversion="5.26")
+    pytest.importorskip("transformers")
     from transformers import DataCollatorWithFlattening
 
     packed = Packed(numbered_documents([4, 3, 2, 1, 5]), 5)
@@ -181,7 +181,7 @@ def test_the_flattened_form_is_that_of_transformers_own_collator():
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_a_real_model_has_the_same_loss_over_the_rows_as_over_the_documents_one_by_one(attention):
-    pytest.importorskip("transformers", minversion="5.26")
+    pytest.importorskip("transformers")
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
