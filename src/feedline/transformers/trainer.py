@@ -212,15 +212,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         is_in_place = dataloader is self._training_loader
         return dataloader if is_in_place else super().get_resumed_dataloader(dataloader, num_batches)
 
-    def _run_epoch(self, **options: Any) -> Any:
+    def _run_epoch(self, *arguments: Any, **options: Any) -> Any:
         loader = self._training_loader
         if loader is None:
-            return super()._run_epoch(**options)
+            return super()._run_epoch(*arguments, **options)
         if self._resumed_length is not None:
             # The trainer steps on the batch that it takes for the epoch's last, so it must know which that is.
             options["steps_in_epoch"], self._resumed_length = self._resumed_length, None
         with _not_skipping(loader):
-            return super()._run_epoch(**options)
+            return super()._run_epoch(*arguments, **options)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         if not isinstance(dataloader, EvaluationLoader):
