@@ -56,11 +56,6 @@ Request read_request(nb::handle given) {
     return request;
 }
 
-nb::object as_array(Contents contents) {
-    const nb::capsule owner(contents.data.get(), [](void* data) noexcept { delete[] static_cast<uint8_t*>(data); });
-    return nb::cast(nb::ndarray<nb::numpy, const uint8_t>(contents.data.release(), {contents.size}, owner));
-}
-
 struct Pool {
     const std::shared_ptr<ReadPool> pool;
 
@@ -95,7 +90,9 @@ public:
         if (!contents) contents = without_gil([&] { return pool_->take(read, seconds); });
         if (!contents) return nb::bool_(false);
         if (!contents->data) return nb::none();
-        return as_array(std::move(*contents));
+        const nb::capsule owner(contents->data.get(),
+                                [](void* data) noexcept { delete[] static_cast<uint8_t*>(data); });
+        return nb::cast(nb::ndarray<nb::numpy, const uint8_t>(contents->data.release(), {contents->size}, owner));
     }
 
 private:
@@ -118,20 +115,26 @@ nb::object read_members(const std::vector<Shard>& shards, const Array<const int6
         throw std::invalid_argument("each sample needs a shard, a number, a page, and a row for each field");
     std::vector<Bytes> views;
     for (const nb::bytes& page : pages) views.push_back({static_cast<const uint8_t*>(page.data()), page.size()});
-    Contents contents = without_gil([&]() -> Contents {
-        storage::TarRun run(fields, largest_member, longest_gap);
+    // New memory would cost a page fault for every 4 kB, so a thread uses its last block again once Python has let go.
+    using Block = std::shared_ptr<Buffer<uint8_t>>;
+    thread_local Block block;
+    if (block.use_count() != 1) block = std::make_shared<Buffer<uint8_t>>();
+    storage::TarRun run(fields, largest_member, longest_gap);
+    const bool is_read = without_gil([&] {
         auto* const placed = reinterpret_cast<storage::PlacedMember*>(members.data());
         for (size_t sample = 0; sample < count; ++sample) {
-            if (!run.add(shards[sample], numbers(sample), views[sample], placed + sample * fields.size())) return {};
+            if (!run.add(shards[sample], numbers(sample), views[sample], placed + sample * fields.size())) return false;
         }
-        Contents all{std::unique_ptr<uint8_t[]>(new (std::nothrow) uint8_t[run.size()]), run.size()};
-        for (size_t sample = 0; all.data && sample < count; ++sample) {
+        uint8_t* const bytes = block->reserve(run.size());
+        for (size_t sample = 0; sample < count; ++sample) {
             __atomic_store_n(reached.data(), int64_t(sample), __ATOMIC_RELEASE);
-            if (!run.read(sample, all.data.get())) return {};
+            if (!run.read(sample, bytes)) return false;
         }
-        return all;
+        return true;
     });
-    return contents.data ? as_array(std::move(contents)) : nb::none();
+    if (!is_read) return nb::none();
+    const nb::capsule owner(new Block(block), [](void* held) noexcept { delete static_cast<Block*>(held); });
+    return nb::cast(nb::ndarray<nb::numpy, const uint8_t>(block->data(), {run.size()}, owner));
 }
 
 nb::list plain_names(const Array<const uint8_t, nb::ndim<1>, nb::c_contig>& bytes,

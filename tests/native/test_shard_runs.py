@@ -80,6 +80,7 @@ def test_filled_batches_are_the_collated_ones(shards, fields, options, monkeypat
 def test_the_extension_reads_what_python_reads(shards):
     dataset = Tars(shards, fields=EVERYTHING)
     samples, contents = dataset._samples, read_all(dataset)
+    assert read_all(Tars(shards, fields="jpg"))  # A later run must leave these bytes alone.
     for index, image in enumerate(contents.images):
         values = samples.values(samples.span(index, dataset._fields.choices), dataset._fields, lambda file: file)
         assert (str(image), image.data) == (str(values[2]), values[2].data)

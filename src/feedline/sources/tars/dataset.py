@@ -25,7 +25,7 @@ from feedline.sources.tars.format import NO_VALUE, PAGE_SAMPLES, kind_of, values
 from feedline.sources.tars.index import Index, OwnIndex, find_shards
 from feedline.sources.tars.masks import warn_if_left_behind, with_masks
 from feedline.sources.tars.published import PublishedIndex
-from feedline.sources.tars.runs import RunReader, is_text
+from feedline.sources.tars.runs import RunReader
 from feedline.sources.tars.samples import Samples, Span
 from feedline.storage import ByteRanges, Storage, StoredObject
 from feedline.storage.local_prefetch import LocalRead, part_of
@@ -225,7 +225,7 @@ class TarImageReader(EncodedImageReader, TarReader):
         self.store = SeekStore.of(self._samples.namespace)
         self._sample_transform_id = id(dataset.sample_transform)
         numbers = [field for field, choice in enumerate(fields.choices) if choice.is_number]
-        texts = [field for field, choice in enumerate(fields.choices) if is_text(choice)]
+        texts = [field for field, choice in enumerate(fields.choices) if choice.is_text]
         self._columns = {field: column for column, field in enumerate([fields.image, *numbers, *texts])}
         is_in_order = list(self._columns) == sorted(self._columns)
         self._is_flat = len(self._columns) == len(fields.choices) and (is_in_order or fields.names is not None)
@@ -270,7 +270,7 @@ class TarImageReader(EncodedImageReader, TarReader):
                 run.columns[self._columns[field]][run.rows] = numbers
         # Texts come with the image's bytes, which must not be read twice.
         images: dict[int, InMemory] = {}
-        if texts := [field for field, choice in enumerate(choices) if is_text(choice)]:
+        if texts := [field for field, choice in enumerate(choices) if choice.is_text]:
             for row, index in zip(run.rows.tolist(), indices, strict=True):
                 current.name = functools.partial(self.name, index)
                 values = samples.values(spans[index], self._fields, lambda file: file)

@@ -18,6 +18,8 @@ KEY, URL = "__key__", "__url__"
 
 IMAGES = (*(ending[1:] for ending in IMAGE_ENDINGS), "gif", "pbm", "jp2", "avif")
 
+_TEXTS = ("txt", "text", "transcript")
+
 Decoder = Callable[[bytes], Any]
 
 
@@ -39,6 +41,10 @@ class Choice(NamedTuple):
     @property
     def is_number(self) -> bool:
         return self.decoder is None and all(kind_of(extension) in WHOLE_NUMBERS for extension in self.extensions)
+
+    @property
+    def is_text(self) -> bool:
+        return self.decoder is None and (not self.codes or all(kind_of(each) in _TEXTS for each in self.extensions))
 
     def __str__(self) -> str:
         return "image" if self.extensions == IMAGES else ";".join(self.extensions)
@@ -100,7 +106,7 @@ def decode(extension: str, file: InMemory) -> Any:
             )
         return value
     try:
-        if kind in ("txt", "text", "transcript"):
+        if kind in _TEXTS:
             return data.decode("utf-8-sig")
         if kind in ("json", "jsn"):
             return json.loads(data)

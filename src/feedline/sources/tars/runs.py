@@ -9,8 +9,8 @@ from feedline.image.decoding import MOST_FILE_BYTES, InMemory
 from feedline.image.extension import native_missing
 from feedline.sampling.permutation import Indices
 from feedline.sources.protocol import CurrentSample
-from feedline.sources.tars.fields import KEY, URL, Choice, Fields, decode
-from feedline.sources.tars.format import NO_VALUE, PAGE_SAMPLES, kind_of
+from feedline.sources.tars.fields import KEY, URL, Fields, decode
+from feedline.sources.tars.format import NO_VALUE, PAGE_SAMPLES
 from feedline.sources.tars.headers import split_name
 from feedline.sources.tars.samples import LONGEST_GAP, MemberName, Samples
 from feedline.storage.local_prefetch import is_reading_ahead
@@ -20,11 +20,6 @@ if TYPE_CHECKING:
 
 # These are the columns in which the extension describes a member.
 _HEADERS, _DATA, _STOP, _VALUE, _POINT_BYTES = _COLUMNS = range(5)
-
-
-def is_text(choice: Choice) -> bool:
-    kinds = {kind_of(extension) for extension in choice.extensions}
-    return choice.decoder is None and (not choice.codes or kinds <= {"txt", "text", "transcript"})
 
 
 class RunContents(NamedTuple):
@@ -69,7 +64,7 @@ class RunReader:
         values: dict[int, Any] = {}
         for field, choice in enumerate(self._choices):
             if choice.is_number:
-                values[field] = members[:, field, _VALUE]
+                values[field] = members[:, field, _VALUE].tolist()
                 if NO_VALUE in values[field]:
                     return None
             elif choice.extensions == (URL,):
@@ -83,9 +78,10 @@ class RunReader:
                     values[field] = [decode("txt", InMemory("", data[start:stop])) for start, stop in places]
                 except ValueError:
                     return None
-        for row in members[:, self._image, _POINT_BYTES].nonzero()[0].tolist():
-            reached[0] = row
-            samples.attach_points(images[row], shards[row], own[row][_VALUE], own[row][_POINT_BYTES])
+        for row, each in enumerate(own):
+            if each[_POINT_BYTES]:
+                reached[0] = row
+                samples.attach_points(images[row], shards[row], each[_VALUE], each[_POINT_BYTES])
         return RunContents(images, values)
 
     def _describe(self, shard: int) -> "Shard":
