@@ -2,7 +2,9 @@
 
 import itertools
 import random
+import struct
 import sys
+import zlib
 from pathlib import Path
 
 from PIL import Image
@@ -10,6 +12,8 @@ from PIL import Image
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.native import encoded, picture
 from support.odd_jpegs import odd_jpeg
+
+from feedline.sources.tars.format import Member
 
 _CHOICE_BYTES = 8  # see native/choices.h
 _LAYOUTS = [(1, 0), (3, 0), (3, 1), (3, 2)]  # channels, subsampling
@@ -63,11 +67,21 @@ def colour_seeds():
     return [chance.randbytes(chance.randrange(20, 300)) for _ in range(200)]
 
 
+def member_seeds():
+    """Pages of three samples with two members each, whose checksums suit a shard of zeros."""
+    bounds = struct.pack("<66I", 0, *(2 * min(sample, 3) for sample in range(65)))
+    for step, size in itertools.product((4096, 9216), (0, 100, 3000)):
+        checksum = zlib.crc32(bytes(512 + min(size + -size % 512, 1024)))
+        members = (Member(step * number, size, 0, 512, 2 * (number % 2), checksum, 0, 0, False) for number in range(6))
+        yield (bounds + b"".join(member.pack() for member in members)).ljust(1536, b"x")
+
+
 if __name__ == "__main__":
     seeds = {
         "augment": augment_seeds(),
         "colour": colour_seeds(),
         "jpeg": jpeg_seeds(),
+        "members": member_seeds(),
         "seek": seek_seeds(),
         "photos": photos(),
     }

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.common import TESTS, augment
 from support.redis_servers import place, redis_server  # noqa: F401
+from support.shards import write_shards
 from support.tokens import documents, write_megatron
 
 import feedline
@@ -172,6 +173,17 @@ def test_images_and_labels_get_the_models_names(folder, tmp_path, wrap):
         "pixel_values": (8, 3, 16, 16),
         "labels": (8,),
     }
+
+
+@pytest.mark.parametrize("removes", [True, False])
+def test_dicts_from_shards_lose_what_the_default_collator_drops(tmp_path, removes):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], num_labels=29)
+    fields = {"key": "__key__", "pixel_values": "jpg", "label": "cls", "unused": "cls"}
+    shards = feedline.Tars(write_shards(tmp_path / "shards"), augment(), fields=fields)
+    settings = arguments(tmp_path, remove_unused_columns=removes)
+    trainer = Trainer(transformers.ResNetForImageClassification(config), settings, train_dataset=shards)
+    batch = next(iter(trainer.get_train_dataloader()))
+    assert set(batch) == {"pixel_values", "labels"} | (set() if removes else {"unused"})
 
 
 def test_every_target_of_a_window_counts_once(tmp_path):
