@@ -14,7 +14,10 @@ from support.common import picture
 @functools.cache
 def encoded(kind="JPEG", mode="RGB", size=(97, 83), **options):
     file = io.BytesIO()
-    picture(sum(size), *size).convert(mode).save(file, kind, **options)
+    image = picture(sum(size), *size)
+    if mode == "I;16":
+        image = image.convert("L")  # The oldest Pillow has no way there from RGB.
+    image.convert(mode).save(file, kind, **options)
     return file.getvalue()
 
 
