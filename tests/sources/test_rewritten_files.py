@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 from PIL import Image
+from torchvision import datasets
 from torchvision import transforms as T
 
 import feedline
@@ -54,8 +55,77 @@ def test_an_assigned_loader_opens_the_images(tmp_path):
     assert next(iter(Loader(source, 2, num_workers=0)))[0].shape == (2, 1, 8, 8)
 
 
-@pytest.mark.parametrize("method", ["find_classes", "make_dataset"])
-def test_a_method_that_torchvision_would_call_is_refused(tmp_path, method):
+def test_what_only_shares_a_name_with_torchvisions_hooks_is_left_alone(tmp_path):
+    class Own(ImageFolder):
+        def loader(self, batch_size):
+            return Loader(self, batch_size)
+
+        def find_classes(self):
+            raise AssertionError
+
+        def make_dataset(self, split, fraction):
+            raise AssertionError
+
     paint(tmp_path, 1)
-    with pytest.raises(feedline.ConfigError, match=f"Own.{method} would never be called.*torchvision's ImageFolder"):
-        type("Own", (ImageFolder,), {method: lambda *arguments: None})(tmp_path)
+    assert values(Own(tmp_path, PIXELS).loader(2)) == [1]
+    source = ImageFolder(tmp_path, PIXELS)
+    source.loader = Loader(source, 2)
+    assert values(source.loader) == [1]
+
+
+class TwoClasses:
+    def find_classes(self, directory):
+        return ["c", "a"], {"c": 0, "a": 1}
+
+
+class AllButTheFirst:
+    def find_classes(self, directory):
+        names = super().find_classes(directory)[0][1:]
+        return names, {name: label for label, name in enumerate(names)}
+
+
+class EveryOther:
+    def make_dataset(self, directory, class_to_idx, extensions, **options):
+        return super().make_dataset(directory, class_to_idx, extensions, **options)[::-2]
+
+
+@pytest.fixture
+def three_classes(tmp_path):
+    for number, name in enumerate("aabbcc"):
+        (tmp_path / name).mkdir(exist_ok=True)
+        Image.new("RGB", (8, 8), (number,) * 3).save(tmp_path / name / f"{number}.png")
+    return tmp_path
+
+
+@pytest.mark.parametrize("mixins", [[TwoClasses], [AllButTheFirst], [EveryOther], [TwoClasses, EveryOther]])
+def test_overrides_list_the_folder_as_in_torchvision(three_classes, mixins):
+    ours, theirs = (
+        type("Own", (*mixins, base), {})(three_classes, PIXELS) for base in (ImageFolder, datasets.ImageFolder)
+    )
+    for name in "classes", "class_to_idx", "samples", "targets":
+        assert getattr(ours, name) == getattr(theirs, name)
+    with Loader(ours, 6) as loader:
+        torch.testing.assert_close(list(next(iter(loader))), torch.utils.data.default_collate(list(theirs)))
+        assert "Listing: by Own." in loader.explain()
+
+
+def test_classes_takes_the_place_of_find_classes_and_an_older_make_dataset_is_called(three_classes):
+    class Own(TwoClasses, ImageFolder):
+        @staticmethod
+        def make_dataset(directory, class_to_idx, extensions=None, is_valid_file=None):
+            return [(f"{directory}/b/2.png", class_to_idx["b"])]
+
+    assert Own(three_classes, classes=["c", "a", "b"]).targets == [2]
+
+
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ({"find_classes": lambda self, root: (["d"], {"d": 0})}, "cannot list.*classes d"),
+        ({"make_dataset": lambda *_, **__: []}, "found no samples"),
+        ({"make_dataset": lambda *_, **__: [("a/0.png", 0.5)]}, "label=0.5 is a float"),
+    ],
+)
+def test_an_override_that_gives_no_usable_samples_is_refused(three_classes, methods, message):
+    with pytest.raises(feedline.ConfigError, match=message):
+        type("Own", (ImageFolder,), methods)(three_classes)

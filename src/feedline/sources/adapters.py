@@ -20,7 +20,7 @@ from feedline.sources import datasets_internals
 from feedline.sources.arrays.columns import Column
 from feedline.sources.arrays.dataset import ArrayReader, check_lengths, labelled_reader
 from feedline.sources.combining import ConcatReader, RemappedReader, leaves_of
-from feedline.sources.folder.dataset import ImageFileReader, ImageFolder
+from feedline.sources.folder.dataset import ImageFileReader, ImageFolder, assigned_loader
 from feedline.sources.folder.listing import Listing
 from feedline.sources.protocol import BulkReader, Reader, Source, digest
 
@@ -114,7 +114,7 @@ def reads_as(dataset: Any, maker: type) -> bool:
 
 
 def _own_source(dataset: Source, dtype: torch.dtype | None) -> Reader:
-    if isinstance(dataset, ImageFolder) and getattr(dataset, "loader", None) not in (None, default_loader, pil_loader):
+    if isinstance(dataset, ImageFolder) and assigned_loader(dataset) is not None:
         return OpaqueReader(dataset, _OWN_LOADER)
     maker = next(kind for kind in type(dataset).__mro__ if "_reader" in vars(kind))
     return dataset._reader(dtype) if reads_as(dataset, maker) else OpaqueReader(dataset, _OVERRIDES)

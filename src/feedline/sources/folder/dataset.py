@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torchvision.datasets.folder import default_loader, pil_loader
+from torchvision.datasets.folder import DatasetFolder, default_loader, pil_loader
 
 from feedline.errors import ConfigError, SampleError, warn, whole_number
 from feedline.image.decoding import File, Files, InMemory, open_rgb
@@ -21,6 +21,7 @@ from feedline.sources.folder.class_folders import label_by_folder
 from feedline.sources.folder.labels import Labels, class_map, label_by_name
 from feedline.sources.folder.listing import Listing, Skipped
 from feedline.sources.folder.listing_cache import scan_with_cache
+from feedline.sources.folder.overrides import label_by_overrides
 from feedline.sources.images import EncodedImageReader
 from feedline.sources.protocol import LocalFinder, Reader, Run, Source
 from feedline.storage.local_prefetch import LocalRead, is_reading_ahead, take_local
@@ -29,7 +30,6 @@ from feedline.util.threads import cached_property
 
 _log = logging.getLogger("feedline")
 _FILES_LOOKED_AT = 9
-_TORCHVISIONS_HOOKS = {"find_classes": "pass classes=", "make_dataset": "pass labels="}
 
 
 class ImageFolder(Source):
@@ -40,6 +40,10 @@ class ImageFolder(Source):
     `label_column` is the heading of that file's column of labels, or its number from 0.
     `exif` turns each image upright by its EXIF orientation.
     """
+
+    # A subclass may override these, and reach torchvision's through super().
+    find_classes = DatasetFolder.find_classes
+    make_dataset = staticmethod(DatasetFolder.make_dataset)
 
     def __init__(
         self,
@@ -69,23 +73,20 @@ class ImageFolder(Source):
             label_column = whole_number("label_column", label_column)
         if os.path.isfile(self.root) and (found := format_of(self.root)):
             raise ConfigError(f"root={self.root!r} is not a folder but {found}.")
-        for method, remedy in _TORCHVISIONS_HOOKS.items():
-            if classes is None and labels is None and hasattr(type(self), method):
-                raise ConfigError(
-                    f"{type(self).__name__}.{method} would never be called by feedline.ImageFolder; {remedy}, or "
-                    "subclass torchvision's ImageFolder, which a Loader reads as quickly."
-                )
         given = None if classes is None else class_map(classes)
-        tree, kept = scan_with_cache(self.root)
-        self._listing, self.class_to_idx, self._skipped, warnings, origin = (
-            label_by_folder(self.root, tree, given)
-            if labels is None
-            else label_by_name(self.root, tree, labels, given, label_column)
-        )
-        self.classes = sorted(self.class_to_idx, key=self.class_to_idx.__getitem__)
-        self._notes = [f"Listing: {tree.listed:,} of {len(tree.directories):,} folders listed anew; {kept}."]
-        if labels is not None:
-            self._notes.append(f"Labels: from {origin}.")
+        if labels is None and (overridden := label_by_overrides(self, given)):
+            labelled, self.classes = overridden
+            self._notes = [f"Listing: by {labelled.origin}."]
+        else:
+            tree, kept = scan_with_cache(self.root)
+            self._notes = [f"Listing: {tree.listed:,} of {len(tree.directories):,} folders listed anew; {kept}."]
+            if labels is None:
+                labelled = label_by_folder(self.root, tree, given)
+            else:
+                labelled = label_by_name(self.root, tree, labels, given, label_column)
+                self._notes.append(f"Labels: from {labelled.origin}.")
+            self.classes = sorted(labelled.class_to_idx, key=labelled.class_to_idx.__getitem__)
+        self._listing, self.class_to_idx, self._skipped, warnings, _ = labelled
         if self._skipped:
             self._notes.append(f"Skipped: {self._skipped.describe()}.")
         _log.info("%r: %s", self.root, " ".join(self._notes))
@@ -114,10 +115,9 @@ class ImageFolder(Source):
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         path, label = self._listing[index]
-        loader: Any = getattr(self, "loader", None)  # As in torchvision, a script may assign one.
+        loader = assigned_loader(self)
         try:
-            is_stock = loader in (None, default_loader, pil_loader)
-            image = open_rgb(_file_at(path), self.exif) if is_stock else loader(path)
+            image = open_rgb(_file_at(path), self.exif) if loader is None else loader(path)
         except Exception as error:
             raise SampleError(f"Cannot load {path}: {error}") from error
         return (
@@ -130,6 +130,12 @@ class ImageFolder(Source):
 
     def _reader(self, dtype: torch.dtype | None) -> Reader:
         return ImageFileReader(self, self._listing, dtype, bool(self.exif), self._notes)
+
+
+def assigned_loader(folder: ImageFolder) -> Callable[[str], Any] | None:
+    """Return a function that a script has set to open the images. As in torchvision, a method does not count."""
+    loader = vars(folder).get("loader")
+    return loader if callable(loader) and loader not in (default_loader, pil_loader) else None
 
 
 def skipped_of(folder: ImageFolder) -> Skipped:
