@@ -187,6 +187,32 @@ def test_samples_that_depend_on_earlier_reads_are_reported_once(read, workers):
     assert len(said) == 1
 
 
+def shuffles_on_first_use(self, index):
+    if not self.cache:
+        self.cache["order"] = self.own.permutation(8)
+    return self.cache["order"][index]
+
+
+def caches_a_draw(self, index):
+    if index not in self.cache:
+        self.cache[index] = self.own.random()
+    return self.cache[index]
+
+
+@linux_only
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_draw_that_is_kept_is_reported_and_one_made_anew_is_not(workers):
+    def run(read):
+        dataset = Keeps(read)
+        dataset.own = np.random.default_rng(0)
+        list(Loader(dataset, 4, num_workers=workers, multiprocessing_context="fork"))
+
+    for read in shuffles_on_first_use, caches_a_draw:
+        with pytest.warns(feedline.FeedlineWarning, match="Keeps draws.*only when it first reads.*__init__"):
+            run(read)
+    run(lambda self, index: (caches(self, index), self.own.random()))
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_cache_is_no_such_state_and_the_check_leaves_no_trace(workers, tmp_path):
     def logs(self, index):

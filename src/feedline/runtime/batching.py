@@ -187,9 +187,12 @@ class SampleBatcher:
         self._progress[self._slot] = index
         self._seed(index, key)
         try:
-            return read(index, key)
+            sample = read(index, key)
         except Exception as error:
             raise named(error, self._reader.name(index)) from error
+        if self._watch is not None:
+            self._watch.after_sample(index, key)
+        return sample
 
     def _one_by_one(self, read: Callable[[int, int], Any], step: Step) -> list[Any]:
         samples = [

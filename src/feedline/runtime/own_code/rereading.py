@@ -29,8 +29,7 @@ _OUTWARD_EVENTS = frozenset(
     | {f"os.{name}" for name in ("system", "fork", "posix_spawn", "kill", "remove", "rename", "rmdir", "truncate")}
 )
 
-# The name of a dataset, and a function for each sample that seeds the generators and reads it.
-Reads = tuple[str, list[Callable[[], Any]]]
+Check = Callable[[], str]  # It reads one dataset twice, and says what differed, if anything did.
 
 
 def can_reread() -> bool:
@@ -40,17 +39,17 @@ def can_reread() -> bool:
 class Rereading:
     """The throwaway process. It runs beside the real work, and ends with the process that started it."""
 
-    def __init__(self, datasets: list[Reads]) -> None:
+    def __init__(self, checks: list[Check]) -> None:
         self._deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
         self._owner, self._pid = os.getpid(), 0
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._pid = os.fork()
             if not self._pid:
-                _run(datasets, theirs.fileno())
+                _run(checks, theirs.fileno())
 
     def verdict(self, waits: bool) -> str | None:
-        """Return the name of a dataset that gave two results, "" if none did, or None if it is too early to say."""
+        """Return what a check found, "" if none found anything, or None if it is too early to say."""
         answered = select.poll()
         answered.register(self._socket, select.POLLIN)
         left = self._deadline - time.monotonic()
@@ -70,14 +69,13 @@ class Rereading:
     __del__ = close
 
 
-def _run(datasets: list[Reads], answer: int) -> NoReturn:
+def _run(checks: list[Check], answer: int) -> NoReturn:
     try:
         _isolate(answer)
-        for name, reads in datasets:
+        for check in checks:
             with contextlib.suppress(Exception):  # A sample's error is reported when the loader gets to it.
-                first, second = ([_as_bytes(read()) for read in reads] for _ in range(2))
-                if first != second:
-                    os.write(answer, name.encode())
+                if finding := check():
+                    os.write(answer, finding.encode())
                     break
     finally:
         os._exit(0)
@@ -119,7 +117,7 @@ def _give_up_on_side_effects(event: str, arguments: tuple[Any, ...]) -> None:
         os._exit(0)
 
 
-def _as_bytes(sample: Any) -> bytes:
+def as_bytes(sample: Any) -> bytes:
     stream = io.BytesIO()
     pickler = _ValuePickler(stream, 4)
     pickler.fast = True  # Otherwise the bytes would show which equal parts are one object.
