@@ -103,7 +103,7 @@ def test_even_samples_get_their_fields_without_a_word(tmp_path, samples, keys):
         (["png", "jpg png", "jpg png"], ["jpg", "png"], "is an error.*1 with 'png'"),
         (["depth.png rgb.png"], ["depth.png", "rgb.png"], "main image is depth.png.*'rgb.png'"),
         (["rgb.jpg png"], ["png", "rgb.jpg"], "main image is png.*'rgb.jpg'"),
-        (["webp png"], ["png", "webp"], "main image is png.*'webp'"),
+        (["webp png"], ["webp", "png"], "main image is webp.*'png'"),
     ],
 )
 def test_uneven_samples_get_the_usual_fields_and_one_warning(tmp_path, samples, keys, message):
@@ -218,3 +218,10 @@ def test_other_formats_are_called_by_their_names(tmp_path):
     (tmp_path / "set/0.tar.gz").write_bytes(gzip.compress(tar_bytes({})))
     with pytest.raises(ConfigError, match=r"0\.tar\.gz' is a compressed file; unpack"):
         Tars(tmp_path / "set")
+
+
+@pytest.mark.parametrize(("members", "main"), [("webp png", "webp"), ("png webp", "png"), ("webp png cls", "png")])
+def test_of_two_equally_likely_images_the_main_one_is_the_releases(tmp_path, members, main):
+    with pytest.warns(FeedlineWarning, match=f"The main image is {main}"):
+        shards = Tars(shard_of(tmp_path, members, members), lambda image: "transformed")
+    assert shards[0][0 if "cls" in members else main] == "transformed"

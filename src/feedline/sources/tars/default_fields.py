@@ -1,5 +1,6 @@
 """Chooses the fields of shards from what all their samples have, for a user who gave no `fields`."""
 
+import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -23,6 +24,7 @@ def default_fields(summaries: Sequence[Summary]) -> Fields:
     choices = sorted((choice for choice, count in counts.items() if 2 * count >= total), key=_rank)
     images, label = [choice for choice in choices if choice.is_image], Choice.of("cls")
     if is_pair := label in choices and bool(images) and images[0].extensions[0] in IMAGES:
+        images.sort(key=lambda choice: (*IMAGES, choice.extensions[0]).index(choice.extensions[0]))
         choices = [images[0], label]
     needed = set(choices)
     lacking = _Sets({each: count for each, count in sets.items() if not needed <= {groups[name] for name in each}})
@@ -86,15 +88,14 @@ def _passed_over(extensions: tuple[str, ...], choices: list[Choice]) -> list[str
     return [name for choice in several for name in [each for each in choice.extensions if each in extensions][1:]]
 
 
-def _rank(choice: Choice) -> tuple[int, bool]:
-    """A photo is likelier than a mask to have a plain extension, and to be a JPEG."""
+def _rank(choice: Choice) -> tuple[bool, bool]:
+    """A photo is likelier than a mask to have a plain extension, and to be a JPEG. Equals keep the shard's order."""
     name = choice.extensions[0]
-    return IMAGES.index(name) if name in IMAGES else len(IMAGES), kind_of(name) not in ("jpg", "jpeg")
+    return name not in IMAGES, kind_of(name) not in ("jpg", "jpeg")
 
 
 def _is_clearly_main(image: Choice, other: Choice) -> bool:
-    signs = [(each.extensions[0] in IMAGES, not _rank(each)[1]) for each in (image, other)]
-    return signs[0] != signs[1] and all(ours >= theirs for ours, theirs in zip(*signs, strict=True))
+    return _rank(image) != _rank(other) and all(map(operator.le, _rank(image), _rank(other)))
 
 
 def _listed(items: Iterable[object]) -> str:
