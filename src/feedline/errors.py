@@ -6,6 +6,8 @@ import sys
 import warnings
 from typing import Any
 
+LONGEST_NUMBER = 14_000  # Python refuses to print a number of many more bits.
+
 
 class FeedlineError(Exception):
     """Base of every error that Feedline raises."""
@@ -46,9 +48,14 @@ def warn(message: str) -> None:
 
 def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
     """Return `value` as an int, or raise an error that names the argument."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:  # Every array and tensor has __index__, whatever it holds.
+        number = None
+    if number is None:
         raise ConfigError(f"{name}={value!r} is a {type(value).__name__}; pass a whole number.")
-    number = operator.index(value)
+    if number.bit_length() > LONGEST_NUMBER:
+        raise ConfigError(f"{name} has {number.bit_length():,} bits; use a number of at most {LONGEST_NUMBER:,}.")
     if minimum is not None and number < minimum:
         raise ConfigError(f"{name}={number} is too small; use {minimum} or more.")
     return number

@@ -34,3 +34,11 @@ def test_an_epoch_past_the_last_is_refused(source, shuffle):
     loader.set_epoch(2**62)
     with pytest.raises(ConfigError, match="too far on"):
         list(loader)
+
+
+@pytest.mark.parametrize("value", [10**5000, -(10**5000), torch.tensor(1.5), np.arange(2)], ids=range(4))
+def test_an_argument_that_is_no_usable_number_is_a_config_error(value):
+    loader = Loader(NUMBERS, 4, True)
+    for call in loader.set_epoch, loader.skip, lambda seed: Loader(NUMBERS, 4, seed=seed):
+        with pytest.raises(ConfigError, match=r"bits|whole number"):
+            call(value)

@@ -14,11 +14,10 @@ from numbers import Number
 from types import FrameType
 from typing import Any, NamedTuple
 
-from feedline.errors import StateError
+from feedline.errors import LONGEST_NUMBER, StateError
 from feedline.sampling.order import Order
 
 VERSION = 1
-_LONGEST_NUMBER = 4096  # Python refuses to print a number of many more bits.
 # A second iterator that takes more batches than this in a row may be a new training loop.
 LONGEST_PEEK = 4
 
@@ -227,7 +226,7 @@ def check_plain(state: Mapping[str, Any], keys: Iterable[str]) -> None:
     for key in keys:
         value = state.get(key)
         is_scalar = isinstance(value, str | Number | None) or getattr(value, "ndim", None) == 0
-        if not is_scalar or (isinstance(value, int) and value.bit_length() > _LONGEST_NUMBER):
+        if not is_scalar or (isinstance(value, int) and value.bit_length() > LONGEST_NUMBER):
             raise StateError(
                 f"The state's {key} is a {type(value).__name__} that no loader saves; load the state as it was saved."
             )
