@@ -146,3 +146,12 @@ def test_a_data_module_takes_a_batch_sampler_for_training_only():
 
     module = DataModule(range(9), range(3), batch_sampler=data.BatchSampler([4, 3, 2], 2, True), num_workers=0)
     assert (listed(module.train_dataloader()), listed(module.val_dataloader())) == ([[4, 3]], [[0, 1], [2]])
+
+
+def test_indices_that_the_script_has_divided_over_the_ranks_already():
+    def read(indices, topology):
+        return list(Loader(range(16), 2, sampler=indices, topology=topology, num_workers=0))
+
+    warns_once("divides them again.*topology=", lambda: read(range(1, 16, 2), Topology(1, 2)))
+    read(range(1, 16, 2), Topology())
+    read(range(8), Topology(0, 2))

@@ -8,6 +8,7 @@ from feedline.image.translate.recognize import name_of
 from feedline.loading.iterator import Setup
 from feedline.loading.position import Position
 from feedline.loading.repetition import is_random
+from feedline.loading.torch_samplers import Listed
 from feedline.runtime.batch_queue import engine_for
 from feedline.runtime.batching import IS_RANDOM
 from feedline.runtime.shared_memory import is_supported
@@ -104,6 +105,12 @@ def warnings_for(setup: Setup, start: Position, restarts: int) -> Iterator[tuple
             f"With repeats={plan.order.repeats:g}, each epoch of a Mix skips the rest of its draws, so some samples "
             "come again before others have come at all, and some may never come. Leave repeats out, or join the "
             "sources with torch.utils.data.ConcatDataset and pass shuffle=True.",
+        )
+    if isinstance(listed := plan.order.picker, Listed) and listed.is_share_of(plan.rank, plan.ranks, plan.order.size):
+        yield (
+            "divided twice",
+            f"The sampler's indices are already one rank's share of {plan.ranks}, and the loader divides them again, "
+            "so samples are left out. Give all ranks the same indices, or pass topology=feedline.Topology().",
         )
     if restarts >= 2 and (is_random(plan.order) or _samples_are_random(setup)):
         yield (

@@ -108,5 +108,9 @@ class Listed:
             picked[epochs == epoch] = self.indices[order.indices(epoch, positions[epochs == epoch])]
         return picked
 
+    def is_share_of(self, rank: int, ranks: int, size: int) -> bool:
+        """Tell whether these are the indices that a script gives one rank when it divides the samples by itself."""
+        return ranks > 1 and len(self.indices) > 1 and np.array_equal(self.indices, np.arange(rank, size, ranks))
+
     def describe(self) -> str:
         return f"{self.kind} from the list {self.name}"
