@@ -43,7 +43,18 @@ def test_global_batches_are_the_same_at_any_world_size_and_new_in_each_epoch():
     assert abs(np.corrcoef(longest[:-1], longest[1:])[0, 1]) < 0.2
 
 
-@pytest.mark.parametrize(("count", "batch", "ranks"), [(100, 8, 1), (1000, 32, 1), (5003, 16, 1), (40_000, 64, 4)])
+def test_a_short_epoch_has_new_batches_too_and_even_shares():
+    values = np.random.default_rng(0).permutation(62 * 64)
+    first, second = (batches_of(values, 64, epoch=epoch) for epoch in range(2))
+    assert len(set(map(frozenset, first)) & set(map(frozenset, second))) < 3
+    assert all(abs(np.sign(np.diff(values[batch])).sum()) == 63 for batch in first)
+    assert [interleave(step) for step in zip(*(batches_of(values, 64, 4, r) for r in range(4)), strict=True)] == first
+
+
+@pytest.mark.parametrize(
+    ("count", "batch", "ranks"),
+    [(100, 8, 1), (1000, 32, 1), (5003, 16, 1), (4000, 64, 8), (4000, 48, 6), (40_000, 64, 4)],
+)
 def test_it_pads_no_more_than_transformers_does(count, batch, ranks):
     pytest.importorskip("transformers")
     from transformers.trainer_pt_utils import get_length_grouped_indices
@@ -111,11 +122,14 @@ def test_bad_numbers_are_named(group_by, message):
 
 def test_the_grouped_order_never_changes():
     values = [index * 7 % 5 for index in range(14)]
-    assert batches_of(values, 3, seed=5, epoch=2) == [[6, 1, 0], [9, 12, 7], [3, 10, 5], [11, 8, 13], [2, 4]]
+    assert batches_of(values, 3, seed=5, epoch=2) == [[11, 6, 1], [0, 5, 10], [8, 13, 3], [9, 4, 12], [2, 7]]
     assert (
         ids(14, 3, True, group_by=values).state_dict()["order"]
         == "shuffled, grouped by d17608a73ddc56ae in batches of 3"
     )
     assert (
         digest(np.concatenate(batches_of(words(1, np.arange(5003)) % np.uint64(300), 8, seed=5))) == "93e42f176d00c2a2"
+    )
+    assert (
+        digest(np.concatenate(batches_of(words(1, np.arange(5003)) % np.uint64(300), 64, seed=5))) == "5b57efd0d5826862"
     )

@@ -15,6 +15,7 @@ from feedline.sampling.order import Order
 from feedline.sampling.permutation import Indices, permute
 
 _WINDOW_BATCHES = 256
+_SHORT_EPOCH_BATCHES = 128  # A shorter epoch is one window, since its halves would give loose batches.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +26,9 @@ class GroupedOrder(Order):
 
     def indices(self, epoch: int, positions: Indices) -> Indices:
         batches = -(-self.length // self.batch)
-        # With one window, the same samples would share a batch in every epoch.
-        windows = max(-(-batches // _WINDOW_BATCHES), 2 if batches >= 4 and self.kind != "sequential" else 1)
+        # Each epoch deals the samples to the windows anew, so with two or more they meet others.
+        is_halved = batches >= _SHORT_EPOCH_BATCHES and self.kind != "sequential"
+        windows = max(-(-batches // _WINDOW_BATCHES), 2 if is_halved else 1)
         numbers = ((positions // self.batch + 1) * windows - 1) // batches
         indices = np.empty_like(positions)
         for number in np.unique(numbers).tolist():
@@ -48,11 +50,16 @@ class GroupedOrder(Order):
         if self.kind == "sequential":
             return indices
         key, (count, rest) = derive(self.seed, "groups", epoch, start), divmod(len(indices), self.batch)
+        places = np.arange(len(indices))
+        if len(indices) == self.length:
+            # Samples near the edge of a batch may cross it, or else every epoch would have the same batches.
+            reach = np.uint64(min(self.batch, max(self.batch // 4, 8)))
+            places = np.argsort(places + (words(derive(key, "edges"), places) % reach).astype(np.int64), kind="stable")
         # A partial batch comes last and may be dropped, so it must not always hold the smallest values.
         gap = key % (count + 1) * self.batch
-        batches = np.delete(indices, slice(gap, gap + rest)).reshape(count, self.batch)
+        batches = np.sort(np.delete(places, slice(gap, gap + rest)).reshape(count, self.batch))
         batches = batches[permute(np.arange(count), count, key)]
         # Ranks take turns within a sorted batch, so their loads are even. Reversing some keeps rank 0 from leading.
         backwards = words(derive(key, "direction"), np.arange(count)) % np.uint64(2) == 1
         batches[backwards] = batches[backwards, ::-1]
-        return np.concatenate([batches.ravel(), indices[gap : gap + rest]])
+        return indices[np.concatenate([batches.ravel(), np.sort(places[gap : gap + rest])])]
