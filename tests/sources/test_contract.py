@@ -23,6 +23,7 @@ from torch.utils import data
 from torchvision import transforms as T
 
 import feedline
+from feedline import Topology
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*which is slower:feedline.FeedlineWarning")
 
@@ -63,6 +64,11 @@ def token_windows(scratch):
     for number, tokens in enumerate(np.array_split(np.arange(LENGTH * 8 + 3), 3)):
         write_megatron(scratch / str(number), np.array_split(tokens, 7))
     return feedline.Tokens(scratch, 8, positions=True)
+
+
+def second_context_rank(rank, ranks):
+    """Stand in for a data-parallel rank with the second of its two context-parallel ones."""
+    return Topology(2 * rank + 1, 2 * ranks, context_parallel=2)
 
 
 def plain_stream(fixture):
@@ -116,6 +122,7 @@ ARRAY_SOURCES = {
     "packed": lambda scratch: feedline.Packed(feedline.Tokens(write_megatron(scratch / "text", in_pairs())), 16),
     "packed datasets": lambda scratch: feedline.Packed(datasets.Dataset.from_dict({"input_ids": in_pairs()}), 16),
     "grouped": lambda scratch: feedline.Arrays(pixels(LENGTH, 5)),  # The fixture adds group_by.
+    "split context": lambda scratch: feedline.Packed(in_pairs(), 16),  # The fixture adds split_context.
 }
 # These get a function that gives a fixture by name, so that a server is started only for the sources that need it.
 STREAMS = {"stream": plain_stream, "stream with a transform": image_stream, "smartredis list": smartredis_list}
@@ -125,6 +132,9 @@ STREAMS = {"stream": plain_stream, "stream with a transform": image_stream, "sma
 def source(request, folder, tmp_path, monkeypatch):
     if request.param == "grouped":
         monkeypatch.setitem(SHUFFLED, "group_by", [index % 3 for index in range(LENGTH)])
+    if request.param == "split context":
+        monkeypatch.setitem(SHUFFLED, "split_context", True)
+        monkeypatch.setattr(feedline, "Topology", second_context_rank)
     if request.param in STREAMS:
         return STREAMS[request.param](request.getfixturevalue)
     return SOURCES[request.param](folder) if request.param in SOURCES else ARRAY_SOURCES[request.param](tmp_path)
@@ -134,6 +144,11 @@ def source(request, folder, tmp_path, monkeypatch):
 def reference(source):
     """Read three epochs, uninterrupted, on one rank without workers."""
     return global_batches(on_ranks(source, 1, num_workers=0, **SHUFFLED), epochs=3)
+
+
+@pytest.mark.parametrize("source", ["split context"], indirect=True)
+def test_the_context_parallel_case_gets_half_of_each_row(reference):
+    assert {len(column) for batch in reference for row in batch for column in row} == {8 * torch.int64.itemsize}
 
 
 def test_each_epoch_is_whole_and_in_a_new_order(reference):
