@@ -57,6 +57,7 @@ def main() -> None:
         # Without a GPU, the processes of a torchrun job find each other only if this is set.
         use_cpu=not torch.cuda.is_available(),
         report_to=[],
+        use_cache=False,  # With a cache, the documents of a packed row would see each other.
     )
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     texts = datasets.Dataset.from_parquet(options.parquet) if options.parquet else standard_library(options.documents)

@@ -40,6 +40,7 @@ class Model(nn.Module):
 
     def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
         # A token at position p sees itself and the p tokens before it, and so nothing of another document.
+        # A transformers model does this itself, but only when called as model(**batch, use_cache=False).
         distances = torch.arange(LENGTH)[:, None] - torch.arange(LENGTH)
         hidden = (distances < 0) | (distances > position_ids[:, :, None])
         inputs = self.tokens(input_ids) + self.positions(position_ids)
