@@ -72,6 +72,12 @@ def test_preview_shows_windows_as_ids_or_as_text(run, tmp_path):
     assert run("preview", path, "--dtype", "uint16", "--tokenizer", "none.json").status == 2
 
 
+def test_a_preview_shows_the_loss_mask_of_windows(run, tmp_path):
+    path = files.write_datatrove(tmp_path / "a", [[1, 2, 3, 4, 5]])
+    (tmp_path / "a.ds.loss").write_bytes(bytes([1, 0, 1, 1, 1]))
+    assert run("preview", path, "--json").json["captions"] == [["1 sequence, 75% targets", "1 2 3 4"]]
+
+
 def test_packed_rows_are_previewed_and_checked(run, tmp_path):
     path = files.write_megatron(tmp_path / "a", [[5, 6, 7], [8, 9, 10, 11]])
     packed = config(

@@ -9,7 +9,7 @@ import torch
 from support.common import TESTS, augment
 from support.redis_servers import place, redis_server  # noqa: F401
 from support.shards import write_shards
-from support.tokens import documents, write_megatron
+from support.tokens import documents, write_datatrove, write_megatron
 
 import feedline
 
@@ -220,6 +220,26 @@ def test_the_documents_of_packed_rows_never_see_each_other(tmp_path, tokenizer):
         Trainer(model, arguments(tmp_path, use_cache=True)).evaluate(rows)
     with pytest.raises(feedline.ConfigError, match="has no position_ids"):
         Trainer(Witness(), arguments(tmp_path)).evaluate(rows)
+
+
+def test_flash_attention_gets_one_packed_row_at_a_time(tmp_path):
+    model, rows = language_model(), feedline.Packed(sentences(9), 16)
+    model.config._attn_implementation = "flash_attention_2"
+
+    def first(size):
+        trainer = Trainer(model, arguments(tmp_path, per_device_train_batch_size=size), train_dataset=rows)
+        return next(iter(trainer.get_train_dataloader()))
+
+    assert first(1)["position_ids"].shape == (1, 16)
+    with pytest.raises(feedline.ConfigError, match="only in a batch of one row, and this one has 2"):
+        first(2)
+
+
+def test_the_labels_of_a_window_keep_its_loss_mask(tmp_path):
+    path = write_datatrove(tmp_path / "text", [[1, 2, 3, 4, 5]])
+    (tmp_path / "text.ds.loss").write_bytes(bytes([1, 0, 1, 1, 0]))
+    batch = first_batch(language_model(), feedline.Tokens(path, 4), tmp_path)
+    assert [each[0].tolist() for each in batch.values()] == [[1, 2, 3, 4], [1, -100, 3, 4], [-100, 3, 4, -100]]
 
 
 def test_a_stream_is_read_once_across_a_resume(place, tmp_path):  # noqa: F811

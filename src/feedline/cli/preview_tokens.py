@@ -49,6 +49,7 @@ def rows_in(batch: Any) -> list[TokenRow]:
         inputs, labels, positions = (batch.get(key) for key in ("input_ids", "labels", "position_ids"))
     elif isinstance(batch, tuple | list) and len(batch) in (2, 3) and all(map(_are_ids, batch)):
         inputs, positions = batch[0], batch[2] if len(batch) == 3 else None
+        labels = torch.nn.functional.pad(batch[1][:, :-1], (1, 0))  # A window's targets are shifted.
     else:
         return []
     if not _are_ids(inputs):

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ class ModelSignature:
     parameters: Mapping[str, inspect.Parameter]
     kept_columns: list[str] | None  # None keeps them all.
     uses_cache: bool
+    uses_flash_attention: bool
 
     def takes(self, name: str) -> bool:
         return name in self.parameters or any(each.kind is each.VAR_KEYWORD for each in self.parameters.values())
@@ -66,7 +68,8 @@ class ModelSignature:
     def windows(self, batch: Any) -> dict[str, torch.Tensor]:
         """A model shifts `labels` itself, and so would lose each window's last target without `shift_labels`."""
         tokens, targets, *positions = batch
-        inputs = {"input_ids": tokens, "labels": tokens} | dict(zip(["position_ids"], positions, strict=False))
+        labels = torch.cat([tokens[:, :1], targets[:, :-1]], 1)  # These are the tokens, under any loss mask.
+        inputs = {"input_ids": tokens, "labels": labels} | dict(zip(["position_ids"], positions, strict=False))
         return inputs | {"shift_labels": targets} if self.takes("shift_labels") else inputs
 
 
@@ -79,7 +82,7 @@ def model_inputs(dataset: Any, collator: Collator, filtering: Collator, model: M
     if any(isinstance(leaf.dataset, Packed) for leaf in leaves):
         _check_model_for_packing(model)
         # Packed rows are complete. Padding them would add a mask, and removing columns could take their positions.
-        return ModelInputs(None if is_default else collator, _kept_apart)
+        return ModelInputs(None if is_default else collator, partial(_kept_apart, model))
     if not is_default:
         return ModelInputs(filtering, _unchanged)
     if any(isinstance(leaf, DocumentReader) for leaf in leaves):
@@ -124,12 +127,17 @@ def _check_model_for_packing(model: ModelSignature) -> None:
         raise ConfigError("With use_cache=True, the documents of a packed row would see each other; set it to False.")
 
 
-def _kept_apart(batch: Any) -> Any:
+def _kept_apart(model: ModelSignature, batch: Any) -> Any:
     mask = batch.get("attention_mask")
     if "position_ids" not in batch or (mask is not None and mask.ndim == 2):
         fault = "drops position_ids" if mask is None else "adds an attention_mask"
         raise ConfigError(
             f"The data_collator {fault}, so the documents of a packed row would see each other. Packed rows need no "
             "padding; pass data_collator=transformers.default_data_collator."
+        )
+    if model.uses_flash_attention and (rows := len(batch["position_ids"])) > 1 and "cu_seq_lens_q" not in batch:
+        raise ConfigError(
+            f"Flash attention keeps packed documents apart only in a batch of one row, and this one has {rows}; set "
+            "per_device_train_batch_size and per_device_eval_batch_size to 1 and pack longer rows, or use sdpa."
         )
     return batch

@@ -148,12 +148,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's wrapper takes anything.
         parameters = dict(inspect.signature(model.forward).parameters)
+        config = getattr(model, "config", None)
         signature = ModelSignature(
             main_input=getattr(model, "main_input_name", None) or next(iter(parameters)),
             label=self.label_names[0] if self.label_names else "labels",
             parameters=parameters,
             kept_columns=self._signature_columns if self.args.remove_unused_columns else None,
-            uses_cache=bool(getattr(getattr(model, "config", None), "use_cache", False)),
+            uses_cache=bool(getattr(config, "use_cache", False)),
+            uses_flash_attention="flash" in str(getattr(config, "_attn_implementation", "")),
         )
         return dataset, model_inputs(dataset, collator, filtering, signature)
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 from support.documents import numbered_documents, sequences_in
 from support.storage_servers import loopback_only, server  # noqa: F401
-from support.tokens import write_megatron
+from support.tokens import write_datatrove, write_megatron
 from torch.utils.data import ConcatDataset, Subset
 
 import feedline
-from feedline import ConfigError, Packed, SampleError, StateError
+from feedline import ConfigError, FeedlineWarning, Packed, SampleError, StateError
 
 LENGTHS = [5, 0, 12, 3, 3, 7, 1, 8, 2]
 DOCUMENTS = numbered_documents(LENGTHS)
@@ -43,8 +43,8 @@ def test_a_row_in_full():
     }
 
 
-@pytest.mark.parametrize("mask", ["completion_mask", "assistant_masks"])
-def test_the_masks_of_trl_and_of_chat_templates_are_kept_in_every_part(mask):
+@pytest.mark.parametrize("mask", ["completion_mask", "assistant_masks", "label_mask"])
+def test_the_masks_of_trl_of_olmo_and_of_chat_templates_are_kept_in_every_part(mask):
     sample = {"input_ids": np.arange(1, 8, dtype=np.uint16), mask: [0, 0, 1, 1, 1, 0, 1], "attention_mask": [1] * 7}
     assert sequences_in(Packed([sample], 4, overlong="split"), "labels") == [[-100, -100, 3, 4], [-100, -100, 7]]
 
@@ -106,6 +106,10 @@ def test_bad_arguments_are_named(source, options, message):
         ({"input_ids": [1, 2], "labels": [1]}, "2 input_ids and 1 labels"),
         ({"input_ids": [1, 2], "labels": 1}, "labels is a int"),
         ({"input_ids": [1, 0], "attention_mask": [1, 0]}, "is padded"),
+        ({"input_ids": [1, 2], "loss_mask": [0, 1]}, "has loss_mask, which"),
+        ({"input_ids": [1, 2], "shift_labels": [-100, -100]}, "has shift_labels, which"),
+        ({"input_ids": [1, 2], "seq_lengths": [1, 1]}, "is packed already"),
+        ({"input_ids": [1, 2], "position_ids": [0, 0]}, "is packed already"),
     ],
 )
 def test_a_bad_sample_is_named(sample, message):
@@ -150,6 +154,47 @@ def test_token_files_are_packed_and_each_part_of_a_long_document_is_fetched_once
         assert sequences_in(row for batch in loader for row in batch) == expected
     assert server.bytes_sent(".bin") < 3 * len(server.files["bucket/text.bin"])
     assert len(server.seen) < 10
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_datatroves_loss_masks_reach_the_labels_and_the_targets(remote, tmp_path, server):  # noqa: F811
+    write_datatrove(tmp_path / "a", DOCUMENTS[:4])
+    write_datatrove(tmp_path / "b", DOCUMENTS[4:])
+    (tmp_path / "a.ds.loss").write_bytes(bytes(token % 3 > 0 for token in range(1, 21)))
+    labels = {token: -100 if token <= 20 and token % 3 == 0 else token for token in range(1, 42)}
+    server.files |= {f"bucket/{path.name}": path.read_bytes() for path in tmp_path.iterdir()}
+
+    def tokens(seq_len=None):
+        return feedline.Tokens("s3://bucket/*.ds" if remote else tmp_path, seq_len, storage_options=server.options())
+
+    def read(source):
+        with feedline.Loader(source, 10, num_workers=1) as loader:
+            server.seen.clear()
+            (batch,) = loader
+        assert sum(request.path.endswith(".loss") for request in server.seen) == remote
+        return batch
+
+    batch = read(Packed(tokens(), 7, overlong="split"))
+    assert sequences_in(
+        (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)), "labels"
+    ) == [[-100, *map(labels.get, each[start + 1 : start + 7])] for each in WHOLE for start in range(0, len(each), 7)]
+    inputs, targets = read(tokens(8))
+    assert (inputs.flatten().tolist(), targets.flatten().tolist()) == ([*range(1, 41)], [*labels.values()][1:])
+    assert tokens()[4].tolist() == DOCUMENTS[4]
+    with pytest.warns(FeedlineWarning, match="loss mask"):
+        assert tokens()[0].tolist() == DOCUMENTS[0]
+
+
+def test_a_loss_mask_must_fit_its_tokens_and_be_there_on_resuming(tmp_path):
+    path, mask = write_datatrove(tmp_path / "a", DOCUMENTS), tmp_path / "a.ds.loss"
+    mask.write_bytes(bytes(40))
+    with pytest.raises(ConfigError, match=r"a\.ds\.loss has 40 bytes.* 41 tokens"):
+        feedline.Tokens(path)
+    mask.write_bytes(bytes(41))
+    state = feedline.Loader(feedline.Tokens(path, 4), 2).state_dict()
+    mask.unlink()
+    with pytest.raises(StateError, match="source was"):
+        feedline.Loader(feedline.Tokens(path, 4), 2).load_state_dict(state)
 
 
 def test_a_config_packs_flattens_and_groups(tmp_path):

@@ -34,6 +34,7 @@ class Tokens(Source):
     With `seq_len`, sample k is the window of inputs from token k * seq_len on, and its targets, which lie one token
     later. `positions` adds position ids that restart with each document. Without `seq_len`, sample k is document k.
     `dtype` is for files that do not give their own, and `eos` or `bos` marks the documents of files without an index.
+    A target is -100 where a `.ds.loss` file of datatrove's masks it.
     """
 
     def __init__(
@@ -80,7 +81,7 @@ class Tokens(Source):
             raise IndexError(f"There is no sample {index} among {len(self):,}.")
         index = operator.index(index) % len(self)
         if self._seq_len is None:
-            return torch.from_numpy(self._files.read(*self._span(index)).astype(np.int64))
+            return torch.from_numpy(self._document(index).astype(np.int64))
         return tuple(torch.from_numpy(row.astype(np.int64)) for row in self._window(index))
 
     def __repr__(self) -> str:
@@ -137,11 +138,19 @@ class Tokens(Source):
         start = self._tokens.start + index * self._seq_len
         return start, start + self._seq_len + 1
 
+    def _document(self, index: int) -> NDArray[Any]:
+        start, stop = self._span(index)
+        tokens = self._files.read(start, stop)
+        if self._files.has_loss_masks and (self._files.labels(tokens, start) != tokens).any():
+            warn("A document of Tokens comes without its loss mask, from .ds.loss; feedline.Packed(tokens) keeps that.")
+        return tokens
+
     def _window(self, index: int) -> list[NDArray[Any]]:
         start, stop = self._span(index)
         tokens = self._files.read(start, stop)
+        pair = [tokens[:-1], self._files.labels(tokens, start)[1:]]
         if not self._positions:
-            return [tokens[:-1], tokens[1:]]
+            return pair
         if self._separator is not None:
             starts = self._separator.starts_in(tokens[:-1])
         else:
@@ -149,7 +158,7 @@ class Tokens(Source):
             starts = self._documents.starts_within(start, stop - 1) - start
         latest = np.zeros(len(tokens), np.int64)
         latest[starts] = starts
-        return [tokens[:-1], tokens[1:], (np.arange(len(tokens)) - np.maximum.accumulate(latest))[:-1]]
+        return [*pair, (np.arange(len(tokens)) - np.maximum.accumulate(latest))[:-1]]
 
     def _reader(self, dtype: torch.dtype | None) -> Reader:
         return DocumentReader(self) if self._seq_len is None else WindowReader(self)
@@ -248,10 +257,6 @@ class DocumentReader(TokenReader):
     def lengths(self) -> Indices:
         """Return the length of every document, without reading tokens."""
         return self._documents.lengths(self.dataset._chosen)
-
-    def tokens(self, index: int) -> NDArray[Any]:
-        """Return a document in its stored dtype. The array may be read-only."""
-        return self.files.read(*self.dataset._span(index))
 
     def cache_key(self) -> str:
         """Unlike the fingerprint, this changes whenever a file is written again or moved."""

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from feedline.errors import ConfigError, warn
 from feedline.sources.protocol import digest
 from feedline.sources.text.formats import TOKEN_SUFFIXES, TokenFile, open_token_file
+from feedline.sources.text.samples import IGNORED
 from feedline.storage import ByteRanges, Storage, StoredObject, shown
 from feedline.storage.local_prefetch import LocalRead, part_of
 from feedline.util.threads import in_order
@@ -43,35 +44,45 @@ class TokenFiles:
             raise ConfigError(f"There are no tokens in {len(found):,} file(s), starting with {found[0].url}.")
         self.starts = [0, *itertools.accumulate(file.tokens for file in self.files)]
         self.tokens = self.starts[-1]
-        self.fingerprint = digest(*(f"{file.tokens} {file.dtype.itemsize} {file.head}" for file in self.files))
+        self.has_loss_masks = any(file.loss_mask for file in self.files)
+        self.fingerprint = digest(*(file.fingerprint for file in self.files))
         _warn_of_joined_splits(found)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """Return these tokens in their stored dtype, or as int64 if they span files."""
-        parts = []
-        for number, first, last in self._pieces(start, stop):
-            file = self.files[number]
-            parts.append(np.frombuffer(self.storage.read(file.stored, first, last), file.dtype))
+        parts = [
+            np.frombuffer(self.storage.read(file.stored, file.byte_of(first), file.byte_of(last)), file.dtype)
+            for file, first, last in self._pieces(start, stop)
+        ]
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.int64), *parts], dtype=np.int64)
+
+    def labels(self, tokens: NDArray[Any], start: int) -> NDArray[Any]:
+        """Apply the files' loss masks to the tokens that were read from `start`."""
+        if not self.has_loss_masks:
+            return tokens
+        labels, done = tokens.astype(np.int64), 0
+        for file, first, last in self._pieces(start, start + len(tokens)):
+            if file.loss_mask is not None:
+                mask = np.frombuffer(self.storage.read(file.loss_mask, first, last), np.uint8)
+                labels[done : done + len(mask)][mask == 0] = IGNORED
+            done += last - first
+        return labels
 
     def byte_ranges(self, spans: Iterable[tuple[int, int]]) -> list[ByteRanges]:
         """Say where the remote bytes of each span of tokens are."""
-        numbers: dict[int, int] = {}
+        numbers: dict[StoredObject, int] = {}
         found = [
-            (row, numbers.setdefault(number, len(numbers)), first, last)
+            (row, numbers.setdefault(stored, len(numbers)), first, last)
             for row, span in enumerate(spans)
-            for number, first, last in self._pieces(*span)
-            if self.files[number].stored.is_remote
+            for stored, first, last in self._reads(*span)
+            if stored.is_remote
         ]
-        objects = [self.files[number].stored for number in numbers]
-        return [ByteRanges(self.storage, objects, *np.array(found, np.int64).reshape(-1, 4).T)]
+        return [ByteRanges(self.storage, list(numbers), *np.array(found, np.int64).reshape(-1, 4).T)]
 
     def local_reads(self, spans: Iterable[tuple[int, int]]) -> list[LocalRead]:
-        """List the local reads that `read` makes for each span of tokens."""
-        pieces = (
-            (self.files[number].stored, first, last) for span in spans for number, first, last in self._pieces(*span)
-        )
-        return [LocalRead(file.url, part_of(file, first, last)) for file, first, last in pieces if not file.is_remote]
+        """List the local reads for each span of tokens."""
+        reads = (each for span in spans for each in self._reads(*span))
+        return [LocalRead(file.url, part_of(file, first, last)) for file, first, last in reads if not file.is_remote]
 
     def number_at(self, token: int) -> int:
         """Return the number of the file that holds this token."""
@@ -88,14 +99,20 @@ class TokenFiles:
             for file in self.files
         )
 
-    def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Yield a file's number and a range of its bytes, for each file that has some of these tokens."""
+    def _pieces(self, start: int, stop: int) -> Iterator[tuple[TokenFile, int, int]]:
+        """Yield each file that has some of these tokens, and where they start and stop among its own."""
         number = self.number_at(start)
         while start < stop:
-            file, base, end = self.files[number], self.starts[number], min(stop, self.starts[number + 1])
-            width = file.dtype.itemsize
-            yield number, file.offset + (start - base) * width, file.offset + (end - base) * width
+            base, end = self.starts[number], min(stop, self.starts[number + 1])
+            yield self.files[number], start - base, end - base
             number, start = number + 1, end
+
+    def _reads(self, start: int, stop: int) -> Iterator[tuple[StoredObject, int, int]]:
+        """Yield the ranges of bytes that `read` and `labels` take for these tokens."""
+        for file, first, last in self._pieces(start, stop):
+            yield file.stored, file.byte_of(first), file.byte_of(last)
+            if file.loss_mask is not None:
+                yield file.loss_mask, first, last
 
 
 def _check_tables(storage: Storage, files: list[TokenFile]) -> None:

@@ -5,7 +5,7 @@ import os
 import struct
 import tokenize
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -58,10 +58,18 @@ class TokenFile:
     head: str  # This is a digest of the first tokens.
     index: DocumentIndex | None = None
     table: StoredObject | None = None  # This is an index that can only be read whole.
+    loss_mask: StoredObject | None = None  # It has a byte for each token, which is 0 where there is to be no loss.
 
     @property
     def tokens(self) -> int:
         return (self.stored.size - self.offset) // self.dtype.itemsize
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.tokens} {self.dtype.itemsize} {self.head}{' masked' if self.loss_mask else ''}"
+
+    def byte_of(self, token: int) -> int:
+        return self.offset + token * self.dtype.itemsize
 
     def bounds(self, storage: Storage) -> Indices:
         """Return the bounds of all documents. The file must have an index or a table."""
@@ -86,6 +94,10 @@ def open_token_file(storage: Storage, stored: StoredObject, beside: Beside, dtyp
         raise DtypeError(f"dtype={dtype.name}, but {stored.url} holds {file.dtype.name} tokens; leave dtype out.")
     if file.index is not None:
         file.index.check_end()
+    if (file.format == "datatrove" or stored.url.endswith(".ds")) and (mask := beside("", ".loss")):
+        if mask.size != file.tokens:
+            raise damaged(mask, f"has {mask.size:,} bytes, and needs one for each of {file.tokens:,} tokens")
+        return replace(file, loss_mask=mask)
     return file
 
 

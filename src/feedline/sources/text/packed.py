@@ -30,10 +30,11 @@ _LONGEST_DOCUMENT = 1 << 40
 
 
 class Packed(Source):
-    """The documents of `source`, whole, in rows of `length` tokens. docs/reference/sources.md describes the arguments.
+    """Whole documents in rows of `length` tokens. Train on them with `model(**batch, use_cache=False)`.
 
     A sample is a dict of `input_ids`, `labels` and `position_ids`. A transformers model keeps the documents apart by
-    their positions, but only with `use_cache=False` and no `attention_mask`.
+    their positions. With its default `use_cache=True`, or with an `attention_mask`, they silently see each other. Flash
+    attention needs `batch_transform=Packed.flatten`. docs/reference/sources.md describes the arguments.
     """
 
     def __init__(
@@ -229,7 +230,7 @@ class _PackedReader(Reader):
             whole = range(*leaf.dataset._span(index))
             self._check_length(document, len(whole))
             tokens = leaf.files.read(whole[part].start, whole[part].stop)
-            return tokens, tokens
+            return tokens, leaf.files.labels(tokens, whole[part].start)
         if names := self._columns[leaf]:
             sample = datasets_internals.stored_lists(leaf.dataset, index, names)
         else:

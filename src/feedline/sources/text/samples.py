@@ -9,8 +9,12 @@ from numpy.typing import NDArray
 from feedline.errors import SampleError
 
 IGNORED = -100  # torch's cross entropy leaves out targets of this value.
-_LOSS_MASKS = ("completion_mask", "assistant_masks")  # TRL and chat templates write 0 where there is to be no loss.
-COLUMNS = ("input_ids", "labels", "attention_mask", *_LOSS_MASKS)
+# TRL, chat templates and OLMo write 0 in these where there is to be no loss.
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "label_mask")
+_PER_TOKEN = ("labels", "attention_mask", "position_ids", *_LOSS_MASKS)
+_MAYBE_SHIFTED = ("loss_mask", "shift_labels")  # Megatron shifts its loss_mask by one token, and other trainers do not.
+COLUMNS = ("input_ids", "seq_lengths", *_PER_TOKEN, *_MAYBE_SHIFTED)
+_PACKED_ALREADY = "The sample is packed already, as its {} show; pack the single documents, or remove that key"
 
 
 def tokens_of(sample: Any) -> NDArray[Any]:
@@ -24,7 +28,10 @@ def tokens_of(sample: Any) -> NDArray[Any]:
 def tokens_and_labels(sample: Any) -> tuple[NDArray[Any], NDArray[Any]]:
     """The labels are not shifted. Without any of the sample's own, every token is a label."""
     tokens = labels = tokens_of(sample)
-    for name in COLUMNS[1:] if isinstance(sample, Mapping) else ():
+    if not isinstance(sample, Mapping):
+        return tokens, labels
+    _check_nothing_is_lost(sample)
+    for name in _PER_TOKEN:
         if sample.get(name) is None:
             continue
         values = _sequence(sample[name], name)
@@ -34,9 +41,23 @@ def tokens_and_labels(sample: Any) -> tuple[NDArray[Any], NDArray[Any]]:
             labels = values
         elif name in _LOSS_MASKS:
             labels = np.where(values, labels.astype(np.int64), IGNORED)
+        elif name == "position_ids":
+            if (values[1:] <= values[:-1]).any():
+                raise SampleError(_PACKED_ALREADY.format(name))
         elif not values.all():
             raise SampleError("The sample is padded, since its attention_mask has zeros; tokenize it without padding")
     return tokens, labels
+
+
+def _check_nothing_is_lost(sample: Mapping[str, Any]) -> None:
+    for name in _MAYBE_SHIFTED:
+        if sample.get(name) is not None:
+            raise SampleError(
+                f"The sample has {name}, which a row cannot keep; replace it with labels that are not shifted, and are "
+                f"{IGNORED} where there is to be no loss"
+            )
+    if np.size(sample.get("seq_lengths", 0)) > 1:
+        raise SampleError(_PACKED_ALREADY.format("seq_lengths"))
 
 
 def _sequence(value: Any, name: str) -> NDArray[Any]:
