@@ -313,10 +313,28 @@ def test_a_scaling_style_dataset_is_seeded_for_each_epoch_and_after_a_resume(opt
         assert next(iter(resumed)).tolist() == next(iter(skipping)).tolist() == trail[steps][0]
 
 
-@pytest.mark.parametrize("name", ["Subset", "ConcatDataset", "Mix", "Cached"])
+@pytest.mark.parametrize("name", ["ConcatDataset", "Mix", "Cached"])
 def test_a_wrapped_scaling_style_dataset_is_seeded_too_and_may_be_shared(name):
     dataset = WRAPPERS[name](Repacks(varies=False))
     loader, other = Loader(dataset, 2, seed=40, num_workers=0), Loader(dataset, 2, seed=7, num_workers=0)
     for epoch in 0, 1:
         pairs = {(int(ours[0]), int(theirs[0])) for ours, theirs in zip(loader, other, strict=True)}
         assert pairs == {(40 + epoch, 7 + epoch)}
+
+
+def test_a_subset_of_a_scaling_style_dataset_keeps_its_samples():
+    loader = Loader(data.Subset(dataset := Repacks(), [0, 1]), 2, True, seed=40, num_workers=0)
+    with pytest.warns(feedline.FeedlineWarning, match="Repacks.set_seed is not called") as said:
+        list(loader), list(loader)
+    assert (dataset.seeds, len(said)) == ([0], 1)
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 0}, {"num_workers": 1, "persistent_workers": True}])
+def test_joined_scaling_style_datasets_may_change_their_lengths(options):
+    class Numbered(Repacks):
+        def __getitem__(self, index):
+            return range(len(self))[index]
+
+    joined = data.ConcatDataset([data.ConcatDataset([Numbered()]), Numbered()])
+    with Loader(joined, 2, seed=40, multiprocessing_context="fork", **options) as loader:
+        assert [torch.cat(list(loader)).tolist() for _ in range(3)] == [2 * [*range(size)] for size in (4, 6, 4)]

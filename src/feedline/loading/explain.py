@@ -112,6 +112,12 @@ def warnings_for(setup: Setup, start: Position, restarts: int) -> Iterator[tuple
             f"The sampler's indices are already one rank's share of {plan.ranks}, and the loader divides them again, "
             "so samples are left out. Give all ranks the same indices, or pass topology=feedline.Topology().",
         )
+    if (seeds := work.facts.epoch_seeds).left_alone and seeds.shuffle:
+        yield (
+            "set_seed",
+            f"{seeds.left_alone}.set_seed is not called, since a new seed would change which samples its Subset holds. "
+            "To have it seeded for each epoch, make a dataset for each split and leave the Subset out.",
+        )
     if restarts >= 2 and (is_random(plan.order) or _samples_are_random(setup)):
         yield (
             "restart",
