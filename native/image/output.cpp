@@ -35,6 +35,23 @@ FEEDLINE_AVX2 void look_up_avx2(const uint8_t* pixels, size_t count, const uint3
     for (; x < count; ++x) target[x] = table[pixels[x]];
 }
 
+// Returns the number of pixels done. With `bypass_cache`, `target` must be aligned to 32 bytes.
+FEEDLINE_AVX2 size_t normalise_avx2(const uint8_t* pixels, size_t count, Normalisation by, uint32_t* target,
+                                    bool bypass_cache) {
+    size_t x = 0;
+#pragma GCC unroll 2
+    for (; x + 8 <= count; x += 8) {
+        const __m256 eight = _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(pixels + x)));
+        const __m256i values = _mm256_castps_si256((eight * by.high + eight * by.low - by.mean) / by.deviation);
+        if (bypass_cache) {
+            _mm256_stream_si256(reinterpret_cast<__m256i*>(target + x), values);
+        } else {
+            store_256(target + x, values);
+        }
+    }
+    return x;
+}
+
 // Looks up 64 pixels at a time, one byte of their values after another. Returns the number of pixels done.
 FEEDLINE_AVX512 size_t look_up_avx512(const uint8_t* pixels, size_t count, const uint8_t* planar, uint32_t* target,
                                       bool bypass_cache) {
@@ -113,14 +130,20 @@ size_t look_up_neon(const uint8_t* pixels, size_t count, const uint32_t* __restr
 #endif
 
 template <class T>
-void write_plane(const uint8_t* pixels, size_t count, const T* table, [[maybe_unused]] const uint8_t* planar, T* target,
+void write_plane(const uint8_t* pixels, size_t count, const Table& tables, int channel, T* target,
                  [[maybe_unused]] bool bypass_cache) {
+    const T* const table = reinterpret_cast<const T*>(tables.bytes.data()) + 256 * channel;
+    [[maybe_unused]] const uint8_t* const planar = tables.planar.data() + 256 * sizeof(T) * channel;
 #ifdef FEEDLINE_AVX2
     if constexpr (sizeof(T) == 4) {
         if (use_avx2()) {
-            const bool is_aligned = !bypass_cache || reinterpret_cast<uintptr_t>(target) % 64 == 0;
-            const size_t done =
-                use_avx512() && is_aligned ? look_up_avx512(pixels, count, planar, target, bypass_cache) : 0;
+            const size_t offset = bypass_cache ? reinterpret_cast<uintptr_t>(target) % 64 : 0;
+            size_t done = 0;
+            if (use_avx512() && offset == 0) {
+                done = look_up_avx512(pixels, count, planar, target, bypass_cache);
+            } else if (tables.normalisations[channel] && offset % 32 == 0) {
+                done = normalise_avx2(pixels, count, *tables.normalisations[channel], target, bypass_cache);
+            }
             return look_up_avx2(pixels + done, count - done, table, target + done, bypass_cache);
         }
     }
@@ -175,8 +198,7 @@ void write_as(const Planes& image, const Table& table, const Target& target) {
             if (values == nullptr) {
                 std::memcpy(next, image.row(channel, y), count);
             } else {
-                write_plane(image.row(channel, y), count, values + 256 * channel,
-                            table.planar.data() + 256 * sizeof(T) * channel, next, target.bypass_cache);
+                write_plane(image.row(channel, y), count, table, channel, next, target.bypass_cache);
             }
         }
     }
@@ -192,6 +214,13 @@ Table::Table(Bytes items, size_t item_size)
             for (size_t item = 0; item < 256; ++item) to[item] = items[start + item * item_size + byte];
         }
     }
+}
+
+void Table::find_normalisations() {
+    constexpr size_t kRow = 256 * sizeof(float);
+    if (item_size != sizeof(float)) return;
+    for (size_t channel = 0; channel < std::min(bytes.size() / kRow, normalisations.size()); ++channel)
+        normalisations[channel] = Normalisation::of(bytes.data() + kRow * channel);
 }
 
 void write_rgbx(const Planes& image, uint8_t* target) {

@@ -1,8 +1,10 @@
 // Writes finished pixels into the batch, through a table that normalises and casts them.
 #pragma once
 
+#include <array>
 #include <vector>
 
+#include "image/normalisation.h"
 #include "image/planes.h"
 
 namespace feedline {
@@ -13,9 +15,13 @@ struct Table {
     size_t item_size = 1;
     // This is the same table split by byte: each channel has its 256 first bytes, then its 256 second bytes, and so on.
     std::vector<uint8_t> planar;
+    std::array<std::optional<Normalisation>, 3> normalisations;
 
     Table() = default;
     Table(Bytes items, size_t item_size);
+
+    // This takes a few microseconds, so it is for a table that serves many samples.
+    void find_normalisations();
 
     bool suits(int channels) const { return bytes.empty() || bytes.size() == channels * 256 * item_size; }
 };

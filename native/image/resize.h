@@ -33,6 +33,7 @@ public:
 
 private:
     bool in_groups_ = false;
+    int pairs_in_one_read_ = 0;  // This is zero unless 16 bytes hold all taps of four outputs.
     Buffer<int16_t> weights_;
 };
 

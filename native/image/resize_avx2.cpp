@@ -51,19 +51,21 @@ size_t group_size(const Taps& taps) {
     return 16 * size_t(2 + taps.width());
 }
 
+// With `KnownPairs`, one read of a row must hold all of a group's taps. Otherwise each pair of taps has its own.
 template <int KnownPairs>
 FEEDLINE_AVX2_INLINE void across_in_groups(const Taps& taps, const int16_t* group, const FourRows rows) {
     const int pairs = KnownPairs ? KnownPairs : taps.width() / 2, outputs = taps.outputs();
     for (int x = 0; x < outputs; x += kGroup, group += 32 + 32 * pairs) {
         const ptrdiff_t left = load<int32_t>(group), right = load<int32_t>(group + 2);
-        const __m256i shuffle = load_256(group + 16);
+        const __m256i first_shuffle = load_256(group + 16);
         Sums sums[kRowsAtOnce] = {};
 #pragma GCC unroll 4
         for (int pair = 0; pair < pairs; ++pair) {
             const __m256i low = load_256(group + 32 + 32 * pair), high = load_256(group + 48 + 32 * pair);
+            const __m256i shuffle = _mm256_add_epi16(first_shuffle, _mm256_set1_epi16(KnownPairs ? 2 * pair : 0));
 #pragma GCC unroll 4
             for (int row = 0; row < kRowsAtOnce; ++row) {
-                const uint8_t* const source = rows.source[row] + 2 * pair;
+                const uint8_t* const source = rows.source[row] + (KnownPairs ? 0 : 2 * pair);
                 const __m256i bytes = _mm256_set_m128i(load_128(source + right), load_128(source + left));
                 sums[row].add(Sums::of(_mm256_shuffle_epi8(bytes, shuffle), low, high));
             }
@@ -158,10 +160,11 @@ FEEDLINE_AVX2_INLINE void down_row(const Planes inputs, const int32_t* weights, 
 
 void AcrossAvx2::prepare(const Taps& taps) {
     // A group reads 16 bytes from each of its taps on, even where the row ends and the weights are zero.
-    in_groups_ = taps.width() + 16 <= int(kSlack);
-    for (int x = 0; x < taps.outputs(); x += kGroup / 2) {
-        in_groups_ = in_groups_ && first_input(taps, x + kGroup / 2 - 1) - first_input(taps, x) + 2 <= 16;
-    }
+    int spread = 0;
+    for (int x = 0; x < taps.outputs(); x += kGroup / 2)
+        spread = std::max(spread, first_input(taps, x + kGroup / 2 - 1) - first_input(taps, x));
+    in_groups_ = taps.width() + 16 <= int(kSlack) && spread + 2 <= 16;
+    pairs_in_one_read_ = spread + taps.width() <= 16 ? taps.width() / 2 : 0;
     const size_t width = round_up(taps.width(), 8), groups = divide_up(taps.outputs(), kGroup);
     const size_t size = in_groups_ ? groups * group_size(taps) : 2 * width * taps.outputs();
     int16_t* const weights = weights_.reserve(size);
@@ -194,11 +197,11 @@ FEEDLINE_AVX2 void AcrossAvx2::run(const Taps& taps, const Planes& source, const
             const FourRows rows(source, target, channel, top);
             if (!in_groups_) {
                 across_one_by_one(taps, weights_.data(), rows);
-            } else if (taps.width() == 2) {
+            } else if (pairs_in_one_read_ == 1) {
                 across_in_groups<1>(taps, weights_.data(), rows);
-            } else if (taps.width() == 4) {
+            } else if (pairs_in_one_read_ == 2) {
                 across_in_groups<2>(taps, weights_.data(), rows);
-            } else if (taps.width() == 6) {
+            } else if (pairs_in_one_read_ == 3) {
                 across_in_groups<3>(taps, weights_.data(), rows);
             } else {
                 across_in_groups<0>(taps, weights_.data(), rows);

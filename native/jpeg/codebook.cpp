@@ -33,7 +33,9 @@ bool Codebook::define(int code, Bytes definition) {
     skips_are_stale_[code] = false;
     if (!codes_[code].define(definition, code % 2 == 0)) return false;
     codes_[code].fill_symbols(symbols + (code << kSymbolBits));
-    codes_[code].fill_compact(compact[code]);
+#ifdef FEEDLINE_AVX512
+    if (kHasAvx512) codes_[code].fill_compact(compact[code]);
+#endif
     skips_are_stale_[code] = true;
     return true;
 }

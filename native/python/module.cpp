@@ -165,6 +165,7 @@ public:
             require(table.itemsize() <= 8 && table.shape(0) > 0,
                     "a table must have rows, and items of 8 bytes at most");
             finish_.table = Table({static_cast<const uint8_t*>(table.data()), table.nbytes()}, table.itemsize());
+            finish_.table.find_normalisations();
         }
         finish_.operations = augment::read_operations(operations);
         finish_.eraser = augment::read_eraser(eraser, finish_.table.item_size);

@@ -134,6 +134,27 @@ def test_files_of_any_kind_reach_their_rows_through_the_table(tmp_path, dtype, c
         assert (alone if dtype else alone.transpose(1, 2, 0)).flags.c_contiguous
 
 
+@settings(max_examples=150)
+@given(
+    mean=st.sampled_from([0.0, 0.485, 0.5]) | st.floats(-2, 2),
+    deviation=st.sampled_from([1.0, 0.229, 0.5]) | st.floats(0.01, 300),
+    divides=st.booleans(),
+    odd_level=st.none() | st.integers(0, 255),
+    width=st.integers(256, 270),
+)
+def test_a_table_that_normalises_keeps_its_bits_even_if_one_is_odd(mean, deviation, divides, odd_level, width):
+    """AVX2 computes the values of such a table, and must notice one that only nearly follows the formula."""
+    levels = np.arange(256, dtype=np.float32)
+    scaled = levels / np.float32(255) if divides else levels * np.float32(1 / 255)
+    means = np.array([[mean], [mean / 2], [0.406]], np.float32)
+    table = ((scaled - means) / np.float32(deviation)).view(np.uint32)
+    if odd_level is not None:
+        table[odd_level % 3, odd_level] ^= 1
+    pixels = np.resize(np.arange(256, dtype=np.uint8), (3, 3, width)).transpose(1, 2, 0).copy()
+    with instructions(True, avx512=False):
+        assert_same(Renderer((), table).array(pixels, 0), through(table, pixels.transpose(2, 0, 1)))
+
+
 @on_each_path
 @pytest.mark.parametrize("geometry", [(), (recipe.RandomCrop(9, 11, (4,) * 4, False, (5, 6, 7), "constant", 0),)])
 @pytest.mark.parametrize("channels_last", [False, True])
