@@ -2,6 +2,7 @@
 //
 //   driver CODE digest FILE...    prints a digest of each file under many edits, augmentations and kinds of output
 //   driver CODE train FILE...     indexes the files, and then crops, flips and normalises each once
+//   driver best                   names the best instruction set that it can use here
 //
 // CODE is portable, vector, or narrow, which is vector without AVX-512.
 #include <cinttypes>
@@ -151,6 +152,14 @@ extern "C" __attribute__((noinline)) int train(char** paths, int count, seek::Ca
 }
 
 int main(int count, char** arguments) {
+    if (count == 2 && arguments[1] == std::string_view("best")) {
+#ifdef FEEDLINE_NEON
+        std::puts("NEON");
+#else
+        std::puts(use_avx512() ? "AVX-512" : use_avx2() ? "AVX2" : "portable");
+#endif
+        return 0;
+    }
     const std::string_view code = count > 3 ? arguments[1] : "", mode = count > 3 ? arguments[2] : "";
     if ((code != "portable" && code != "vector" && code != "narrow") || (mode != "digest" && mode != "train")) {
         std::fprintf(stderr, "Usage: driver portable|vector|narrow digest|train FILE...\n");
