@@ -56,11 +56,14 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--settings", type=Path, help="an earlier run's results: skip what it checked and searched")
     parser.add_argument("--folder", type=Path, default=harness.WORK_FOLDER, help="for the environment and the files")
     parser.add_argument("--results", type=Path, default=harness.WORK_FOLDER / "results.json")
+    parser.add_argument("--add", action="store_true", help="keep the other works' results, to run them in parts")
     parser.add_argument("--chart", type=Path, default=harness.PROJECT / "docs" / "speed.svg")
     parser.add_argument("--redraw", action="store_true", help="only print and draw the saved results")
     options = parser.parse_args()
     if not options.photos and not options.redraw and options.works != ["fashion"]:
         parser.error("name a folder with class folders of JPEGs")
+    if options.add and not options.results.exists():
+        parser.error(f"there is no {options.results} to add to")
     return options
 
 
@@ -78,6 +81,11 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         "workers": {},
         "results": {},
     }
+    if options.add:
+        earlier = json.loads(options.results.read_text())
+        if differences := [key for key in record if key not in ("workers", "results") and earlier[key] != record[key]]:
+            raise SystemExit(f"{options.results} has other {' and '.join(differences)} than this run. Leave out --add.")
+        record = earlier
     options.results.parent.mkdir(parents=True, exist_ok=True)
     with steady.own_cache():
         for work in options.works:
