@@ -20,12 +20,14 @@ def run_command(line):
         "PET_MASTER_ADDR": "127.0.0.1",  # torchrun takes its options from PET_ variables too.
         "PET_MASTER_PORT": str(free_port()),
     }
-    with subprocess.Popen(shlex.split(line), env=environment, stdout=subprocess.PIPE, text=True) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(shlex.split(line), env=environment, text=True, **pipes) as process:
         try:
-            output = process.communicate(timeout=280)[0]
+            output, errors = process.communicate(timeout=280)
         finally:
             process.terminate()  # torchrun then stops its ranks.
-    assert process.returncode == 0, output
+    assert process.returncode == 0, output + errors
+    assert "FeedlineWarning" not in errors
     return output
 
 

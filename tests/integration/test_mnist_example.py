@@ -20,6 +20,7 @@ def test_it_learns_and_ends_with_the_same_weights_after_a_sigkill(tmp_path):
     arguments = fashion_mnist(), "--epochs=2", "--save-every=50", "--checkpoint"
     unbroken, broken = tmp_path / "unbroken.pt", tmp_path / "broken.pt"
     output = torchrun(2, EXAMPLE, *arguments, unbroken, forked=True)
+    assert "FeedlineWarning" not in output
     assert float(re.search(r"epoch 1: test accuracy ([\d.]+)%", output)[1]) >= 85
 
     with subprocess.Popen(torchrun_command(2, EXAMPLE, *arguments, broken), env=job_environment()) as job:

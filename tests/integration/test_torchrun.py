@@ -39,5 +39,7 @@ def test_evaluation_is_exact_and_a_distributed_checkpoint_moves_from_four_ranks_
 
 
 def test_the_model_parallel_example_learns():
-    losses = re.findall(r"loss ([\d.]+)", torchrun(4, TESTS.parent / "examples/model_parallel.py", forked=True))
+    output = torchrun(4, TESTS.parent / "examples/model_parallel.py", forked=True)
+    assert "FeedlineWarning" not in output
+    losses = re.findall(r"loss ([\d.]+)", output)
     assert float(losses[-1]) < 0.2  # inputs paired with the wrong targets would stay at 1.39
