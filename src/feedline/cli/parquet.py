@@ -28,7 +28,7 @@ def open_for_batches(pattern: str) -> Parquet:
     columns = rows_of(source).columns
     if columns.image_column is None or columns.names is None:
         return source
-    return Parquet(pattern, fields=[columns.image_column, *filter(columns.is_label, [columns.label()])])
+    return Parquet(pattern, fields=[columns.image_column, *filter(columns.is_label, columns.sources)][:2])
 
 
 def open_sound_files(pattern: str | Sequence[str]) -> tuple[Parquet | None, list[tuple[str, str]]]:

@@ -24,7 +24,7 @@ from torchvision import tv_tensors
 import feedline
 from feedline import ConfigError, Loader, Packed, Parquet, SampleError, StateError
 from feedline.sources.adapters import reader_for
-from feedline.sources.parquet import rows_of
+from feedline.sources.parquet import places, reading, rows_of
 from feedline.sources.text.lengths import lengths_of
 
 FIXED = T.Compose([T.Resize((20, 24)), T.ToTensor()])
@@ -134,7 +134,10 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize(("options", "is_placed"), LAYOUTS.values(), ids=LAYOUTS)
-def test_each_encoding_gives_the_stored_bytes(tmp_path, options, is_placed):
+def test_each_encoding_gives_the_stored_bytes(tmp_path, monkeypatch, options, is_placed):
+    for name in "_BUFFER_BYTES", "_BATCH_BYTES", "_WHOLE_READ_BYTES", "_LARGE_PAGE_BYTES":
+        monkeypatch.setattr(reading, name, 1500)  # The small files are then read as huge ones would be.
+    monkeypatch.setattr(places, "_KEPT_BYTES", 1500)
     stored = [jpeg(n) for n in range(29)]
     stored[3], stored[8] = stored[1], None
     source = Parquet(image_files(tmp_path, images=stored.__getitem__, **{"compression": "none", **options}))

@@ -54,16 +54,19 @@ class ChosenColumns:
         is_struct = pa.types.is_struct(self._types[self.image_column])
         return f"{self.image_column}.bytes" if is_struct else str(self.image_column)
 
+    @property
+    def has_image_paths(self) -> bool:
+        kind = self._types.get(self.image_column, pa.null())
+        return bool(pa.types.is_struct(kind) and kind.get_field_index("path") >= 0)
+
     def schema_of(self, names: Iterable[str]) -> Any:
         return pa.schema([(name, self._types[name]) for name in names])
 
     def is_whole_number(self, name: str) -> bool:
         return bool(pa.types.is_integer(self._types[name])) and self._types[name] != pa.uint64()
 
-    def is_label(self, name: str | None) -> bool:
-        if name is None or not self.is_whole_number(name):
-            return False
-        return self.class_names(name) is not None or name.lower() in _LABEL_NAMES
+    def is_label(self, name: str) -> bool:
+        return self.is_whole_number(name) and (self.class_names(name) is not None or name.lower() in _LABEL_NAMES)
 
     def is_text(self, name: str) -> bool:
         return bool(self._types[name] == pa.large_string()) and name not in self.nested
@@ -118,7 +121,8 @@ class ChosenColumns:
             if name in self._types:
                 return name
         raise ConfigError(
-            f"{argument}= names {text!r:.80}, and {self._first_url} has the columns {self._all!r:.400}; use one of these."
+            f"{argument}= names {text!r:.80}, and {self._first_url} has the columns {self._all!r:.400}; use one of "
+            "these."
         )
 
     def _image_columns(self) -> Iterable[str]:

@@ -26,7 +26,7 @@ _KEPT_BYTES = 1 << 25
 _TRIMS = 32  # A process looks at the whole folder each time that it has written this share of the limit.
 _SAFE_SECONDS = 0.25  # A new file stays this long, so that its rows are read however small the limit is.
 _ATTEMPTS = 8
-_TOO_MANY_DECODES = 4
+_TOO_MANY_DECODES = 3
 
 
 class DecodedRows:

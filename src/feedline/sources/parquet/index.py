@@ -220,11 +220,11 @@ class ParquetIndex:
                 size += sum(chunk.total_uncompressed_size for chunk in of_image + of_others)
                 rows += group.num_rows
                 segments.append(Segment(file, first, number + 1, rows, image_bytes, other_bytes, is_placed))
-        rows = [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
-        if min(rows, default=0) < 0 or sum(rows) != footer.num_rows:
+        counts = [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
+        if min(counts, default=0) < 0 or sum(counts) != footer.num_rows:
             raise BadParquetFile(
-                f"{self.files[file].url} is damaged, since its row groups have {sum(rows):,} rows and its footer says "
-                f"{footer.num_rows:,}; copy it again, or leave it out."
+                f"{self.files[file].url} is damaged, since its row groups have {sum(counts):,} rows and its footer "
+                f"says {footer.num_rows:,}; copy it again, or leave it out."
             )
         return segments
 

@@ -46,7 +46,7 @@ def find_places(chunk: Any, read_values: ReadValues) -> Indices | None:
 
 
 class _Finder:
-    """Holds the bytes that were read and are not yet passed. A dictionary page, which comes first, ends at `data_at`."""
+    """Holds the bytes that were read and are not yet passed. Any dictionary page ends at `data_at`."""
 
     def __init__(self, data_at: int) -> None:
         self._data_at = data_at

@@ -107,7 +107,7 @@ def read_batches(
     quit: threading.Event | None = None,
     on_read: Callable[[int, bytes], None] | None = None,
 ) -> Iterator[Any]:
-    """Yield the rows as small record batches. `on_read` sees the offset and the bytes of each read that pyarrow makes."""
+    """Yield the rows as small record batches. `on_read` sees the offset and the bytes of each read."""
     leaves = leaves_of_columns(footer, columns)
     for number in groups:
         source = _StoredFile(storage, file, quit, on_read)
@@ -151,7 +151,7 @@ class _StoredFile(io.RawIOBase):
         on_read: Callable[[int, bytes], None] | None = None,
     ) -> None:
         self._storage, self._file, self._quit, self._on_read = storage, file, quit, on_read
-        self._offset, self._expansion = 0, 1.0
+        self._offset, self._expansion, self._buffered = 0, 1.0, 0
         self._failure: BaseException | None = None
         self._large_pages: LargePages | None = None
         self._stack = contextlib.ExitStack()
@@ -161,6 +161,8 @@ class _StoredFile(io.RawIOBase):
     def expect(self, chunks: list[Any], large_pages: LargePages) -> None:
         """Have small chunks that touch each other read in one request."""
         self._large_pages = large_pages
+        # Each column has a buffer of its own, so a wide table takes as much memory as a large page.
+        self._buffered = sum(min(chunk.total_uncompressed_size, _BUFFER_BYTES) for chunk in chunks)
         for chunk in sorted(chunks, key=start_of):
             start, stop = start_of(chunk), start_of(chunk) + chunk.total_compressed_size
             self._expansion = max(self._expansion, chunk.total_uncompressed_size / max(1, stop - start))
@@ -210,8 +212,8 @@ class _StoredFile(io.RawIOBase):
         start = min(max(self._offset, 0), self._file.size)
         stop = self._file.size if size < 0 else min(start + size, self._file.size)
         try:
-            # A read of just the buffer's size is no single page.
-            is_large = size != _BUFFER_BYTES and (stop - start) * self._expansion > _LARGE_PAGE_BYTES
+            # The size of a page shows only in the read that pyarrow makes for it.
+            is_large = max((stop - start) * self._expansion, self._buffered) > _LARGE_PAGE_BYTES
             if is_large and self._large_pages is not None:
                 large_pages, self._large_pages = self._large_pages, None
                 self._stack.enter_context(large_pages.turn(self._is_abandoned))

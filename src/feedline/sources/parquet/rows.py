@@ -28,7 +28,8 @@ from feedline.util.cache import LOCK_SUFFIX
 from feedline.util.files import building
 from feedline.util.threads import as_finished, in_order
 
-_THREADS = 8
+_THREADS, _THREADS_FOR_SMALL = 8, 32
+_SMALL_BYTES = 1 << 20  # Segments of up to this size wait mostly for the server.
 _GROWTH = 4  # Decoded columns are taken to be this many times their size in the file.
 
 
@@ -49,8 +50,7 @@ class ParquetRows:
         self.is_remote = any(file.is_remote for file in self.files)
         image = (columns.image_column,) if columns.image_column is not None else ()
         self.others, self._images = DecodedRows(index, columns.others), DecodedRows(index, image)
-        has_paths = image and columns.image_leaf != image[0] and "path" in columns.schema_of(image)[0].type.names
-        self._paths = DecodedRows(index, image, (f"{image[0]}.path",)) if has_paths else None
+        self._paths = DecodedRows(index, image, (f"{columns.image_column}.path",)) if columns.has_image_paths else None
         self._is_placed, self._files = index.column("is_placed"), index.column("file")
         # These are the bytes of each segment that must be decoded before any of its rows can be read.
         self.whole_bytes = index.column("other_bytes") + index.column("image_bytes") * (1 - self._is_placed)
@@ -154,7 +154,7 @@ class ParquetRows:
         return np.frombuffer(b"".join(kept), "<f8")
 
     def file_of(self, sample: int) -> StoredObject:
-        return self.files[self._files[self.index.locate(sample)[0]]]
+        return self.files[int(self._files[self.index.locate(sample)[0]])]
 
     def _placed(self, samples: Indices) -> Iterator[tuple[int, int, int, int]]:
         """Yield the number among `samples`, the file, the start and the stop of each image that is read in place."""
@@ -175,7 +175,8 @@ class ParquetRows:
 
         # What did not fit would push out the segments that are needed first.
         fitting = self.whole_bytes[segments].cumsum() * _GROWTH <= self.others.limit
-        list(as_finished(decode, segments[: max(1, int(fitting.sum()))], _THREADS, "feedline-decode"))
+        threads = _THREADS if self.whole_bytes[segments].max(initial=0) > _SMALL_BYTES else _THREADS_FOR_SMALL
+        list(as_finished(decode, segments[: max(1, int(fitting.sum()))], threads, "feedline-decode"))
 
     def _decoded(self, value: Any, feature: Any, sample: int) -> Any:
         """Decode the images and the JSON within a list or a struct, as `datasets` does."""
