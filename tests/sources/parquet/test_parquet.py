@@ -226,6 +226,21 @@ def test_a_damaged_file_is_named_when_it_is_opened(tmp_path, damage, message):
         Parquet(tmp_path)
 
 
+@pytest.mark.slow
+def test_no_damaged_byte_of_a_footer_aborts_the_process_or_escapes_as_another_error(tmp_path):
+    options = {"compression": "none", "store_schema": False}
+    data = write_parquet(tmp_path / "a.parquet", {"image": [b"ab", b"c"], "n": [1, 2]}, **options).read_bytes()
+    refusals = []
+    for at in range(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), len(data)):
+        (path := tmp_path / f"{at}.parquet").write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+        try:
+            rows_of(Parquet(path)).values(1, lambda file: bytes(file.data))
+        except feedline.FeedlineError as error:
+            refusals.append(path.name in str(error))
+    assert len(refusals) > 50
+    assert all(refusals)
+
+
 def test_a_damaged_page_is_named_when_it_is_read(tmp_path):
     path = image_files(tmp_path, "snappy", write_page_checksum=True) / "2.parquet"
     data = path.read_bytes()

@@ -27,7 +27,8 @@ def checksum_of(image: Any) -> int:
 
 
 def may_lie_whole(chunk: Any) -> bool:
-    return chunk.compression == "UNCOMPRESSED" and "DELTA_BYTE_ARRAY" not in chunk.encodings
+    """Go by the sizes: a writer may store pages raw in spite of a codec, and pyarrow aborts on a damaged codec."""
+    return bool(chunk.total_compressed_size == chunk.total_uncompressed_size)
 
 
 def find_places(chunk: Any, read_values: ReadValues) -> Indices | None:

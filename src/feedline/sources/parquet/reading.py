@@ -74,8 +74,22 @@ def read_footer(storage: Storage, file: StoredObject) -> tuple[bytes, str]:
     source, footer = _StoredFile(storage, file), pa.BufferOutputStream()
     source.held[file.size - len(tail)] = tail
     with source.reading():
-        pq.read_metadata(source).write_metadata_file(footer)
+        parsed = pq.read_metadata(source)
+        _check_chunks(parsed, _SizeOnly(file.size))
+        parsed.write_metadata_file(footer)
     return footer.getvalue().to_pybytes(), digest(str(file.size), tail)
+
+
+def _check_chunks(footer: Any, source: "_SizeOnly") -> None:
+    """Have pyarrow plan a read of every column chunk, and stop it at its first read.
+
+    If a chunk's metadata is damaged, planning raises an error, whereas asking for that metadata aborts the process.
+    """
+    try:
+        next(pq.ParquetFile(source, metadata=footer, pre_buffer=True).iter_batches(1, use_threads=False), None)
+    except Exception:
+        if not source.was_read:
+            raise
 
 
 class LargePages:
@@ -140,7 +154,28 @@ def _read(storage: Storage, file: StoredObject, start: int, stop: int, quit: thr
     return storage.fetch(file, start, stop, quit) if is_fetched else storage.read(file, start, stop)
 
 
-class _StoredFile(io.RawIOBase):
+class _SizeOnly(io.RawIOBase):
+    """A file that has a size and no bytes."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._offset, self.was_read = size, 0, False
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._offset = offset + (0, self._offset, self._size)[whence]
+        return self._offset
+
+    def read(self, size: int = -1, /) -> Any:
+        self.was_read = True
+        raise EOFError
+
+
+class _StoredFile(_SizeOnly):
     """Gives pyarrow the bytes that it asks for, and keeps a failure of the storage apart from damage to the file."""
 
     def __init__(
@@ -150,8 +185,9 @@ class _StoredFile(io.RawIOBase):
         quit: threading.Event | None = None,
         on_read: Callable[[int, bytes], None] | None = None,
     ) -> None:
+        super().__init__(file.size)
         self._storage, self._file, self._quit, self._on_read = storage, file, quit, on_read
-        self._offset, self._expansion, self._buffered = 0, 1.0, 0
+        self._expansion, self._buffered = 1.0, 0
         self._failure: BaseException | None = None
         self._large_pages: LargePages | None = None
         self._stack = contextlib.ExitStack()
@@ -197,16 +233,6 @@ class _StoredFile(io.RawIOBase):
     def _is_abandoned(self) -> bool:
         is_left_over = _exiting.is_set() and threading.current_thread().daemon
         return is_left_over or (self._quit is not None and self._quit.is_set())
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._offset = offset + (0, self._offset, self._file.size)[whence]
-        return self._offset
 
     def read(self, size: int = -1, /) -> Any:
         start = min(max(self._offset, 0), self._file.size)
