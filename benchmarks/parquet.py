@@ -22,10 +22,11 @@ BATCH_SIZE = 128
 IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 FEATURES = b'{"info": {"features": {"image": {"_type": "Image"}, "label": {"_type": "Value", "dtype": "int64"}}}}'
 # These are the layouts of `datasets` before 4.1 and since 4.6, and what pyarrow makes of large groups by default.
+# Pages of version 1 are compressed even where that saves nothing.
 LAYOUTS = {
-    "100 rows, Snappy": {"row_group_size": 100, "compression": "snappy"},
+    "100 rows, Snappy": {"row_group_size": 100, "compression": "snappy", "data_page_version": "1.0"},
     "100 MB, uncompressed": {"row_group_size": 900, "compression": "none", "use_dictionary": False},
-    "100 MB, zstd": {"row_group_size": 900, "compression": "zstd"},
+    "100 MB, zstd": {"row_group_size": 900, "compression": "zstd", "data_page_version": "1.0"},
 }
 
 

@@ -80,6 +80,11 @@ def test_pyarrows_files_give_pyarrows_rows(tmp_path, compression, group):
         source[700]
 
 
+def test_a_footer_may_be_longer_than_the_first_read(tmp_path):
+    table = pa.table({"n": [1, 2]}).replace_schema_metadata({"note": "x" * 70_000})
+    assert everything(Parquet(write_parquet(tmp_path / "a.parquet", table), fields="n")) == [1, 2]
+
+
 def test_pandas_files_give_pandas_rows(tmp_path):
     frame = pd.DataFrame({"text": ["a", "b", "c"], "n": [1, 2, 3], "kind": pd.Categorical(["x", "y", "x"])})
     frame.to_parquet(tmp_path / "a.parquet")

@@ -25,6 +25,7 @@ from feedline.util.files import locked
 from feedline.util.formats import BEGINNING_BYTES, format_of
 
 _TAIL_BYTES = 1 << 16  # Fingerprints hash this much of each file's end, so it must not change.
+_LARGEST_FOOTER = 1 << 29
 _BUFFER_BYTES = _BATCH_BYTES = 1 << 22
 _WHOLE_READ_BYTES = 1 << 23
 _LARGE_PAGE_BYTES = 1 << 24
@@ -71,13 +72,14 @@ def read_footer(storage: Storage, file: StoredObject) -> tuple[bytes, str]:
             found = format_of(beginning=beginning) or "no Parquet file; leave it out of the pattern"
             raise BadParquetFile(f"{file.url} is {found}.")
         raise BadParquetFile(f"{file.url} is {'cut short' if file.size else 'empty'}; copy it again, or leave it out.")
-    source, footer = _StoredFile(storage, file), pa.BufferOutputStream()
-    source.held[file.size - len(tail)] = tail
-    with source.reading():
-        parsed = pq.read_metadata(source)
-        _check_chunks(parsed, _SizeOnly(file.size))
-        parsed.write_metadata_file(footer)
-    return footer.getvalue().to_pybytes(), digest(str(file.size), tail)
+    length = int.from_bytes(tail[-8:-4], "little") + 8  # A file ends with its footer, that length and the magic word.
+    with _StoredFile(storage, file).reading():
+        if length > min(file.size, _LARGEST_FOOTER):
+            raise ValueError(f"its footer claims {length:,} bytes")
+        before = _read(storage, file, file.size - length, file.size - len(tail)) if length > len(tail) else b""
+        footer = b"".join([b"PAR1", before, tail[-length:]])
+        _check_chunks(pq.read_metadata(pa.BufferReader(footer)), _SizeOnly(file.size))
+    return footer, digest(str(file.size), tail)
 
 
 def _check_chunks(footer: Any, source: "_SizeOnly") -> None:
@@ -192,7 +194,7 @@ class _StoredFile(_SizeOnly):
         self._large_pages: LargePages | None = None
         self._stack = contextlib.ExitStack()
         self._runs: list[tuple[int, int]] = []
-        self.held: dict[int, Any] = {}  # These bytes have been read already, from these offsets.
+        self._held: dict[int, Any] = {}  # This has the bytes of each run that has been read, by its start.
 
     def expect(self, chunks: list[Any], large_pages: LargePages) -> None:
         """Have small chunks that touch each other read in one request."""
@@ -254,11 +256,9 @@ class _StoredFile(_SizeOnly):
         return data
 
     def _bytes(self, start: int, stop: int) -> Any:
-        for first, data in self.held.items():
-            if first <= start and stop <= first + len(data):
-                return memoryview(data)[start - first : stop - first]
         for first, last in self._runs:
-            if first <= start and stop <= last <= self._file.size:
-                self.held[first] = _read(self._storage, self._file, first, last, self._quit)
-                return memoryview(self.held[first])[start - first : stop - first]
+            if 0 <= first <= start and stop <= last <= self._file.size:
+                if first not in self._held:
+                    self._held[first] = _read(self._storage, self._file, first, last, self._quit)
+                return memoryview(self._held[first])[start - first : stop - first]
         return _read(self._storage, self._file, start, stop, self._quit)
