@@ -12,6 +12,8 @@ USES_LIBRARY_INTERNALS = {
     "dropin/patching.py",
     "image/lazy/pillow_internals.py",
     "image/translate/from_torchvision.py",
+    "ranks/trainer_meshes.py",
+    "runtime/forkserver.py",
     "sources/datasets_internals.py",
     "util/torch_internals.py",
     "stream/redis_internals.py",

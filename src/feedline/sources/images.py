@@ -281,14 +281,14 @@ class EncodedImageReader(ImageReader):
 
     def _pixels(self, cached: _CachedPath, index: int, file: File | None) -> Pixels | None:
         """Return a sample's cached pixels. They are decoded and added first if there is still room."""
-        version = self._version(index)  # This comes before the read, so that a change during it shows next time.
+        version = self._file_version(index)  # This comes before the read, so that a change during it shows next time.
         pixels = cached.cache.get(cached.first_slot + index, version)
         if pixels is None and not cached.cache.is_full:
             pixels = cached.before.file(self.file(index) if file is None else file, 0).transpose(1, 2, 0)
             cached.cache.put(cached.first_slot + index, version, pixels)
         return pixels
 
-    def _version(self, index: int) -> int | None:
+    def _file_version(self, index: int) -> int | None:
         """Return a number that changes when the image's file is rewritten, or None if the file is remote or gone."""
         if (path := self._local_path(index)) is None:
             return None
