@@ -118,7 +118,7 @@ def native_effects_are_exact() -> bool:
 
     nearest, *smooth = (Image.Resampling[name] for name in ("NEAREST", "BILINEAR", "BICUBIC"))
     blends = effects.brightness, effects.contrast, effects.saturation, effects.sharpness
-    amounts = [(effect, factor) for effect in blends for factor in (0.6, 1.1)]
+    amounts: list[tuple[Any, float]] = [(effect, factor) for effect in blends for factor in (0.6, 1.1)]
     amounts += [(effects.hue, 0.13), (effects.blur, 0.3), (effects.blur, 1.7)]
     warps = ("ShearX", 0.2), ("ShearY", 0.2), ("TranslateX", 3), ("Rotate", 36.86989764584402)  # Its sine is 0.6.
     trials = [

@@ -236,7 +236,7 @@ class TarImageReader(EncodedImageReader, TarReader):
             self.layout = self.warning = None
         if self.layout is not None and self._is_flat:
             tensors = (self.layout.fields[0], *(Field((), torch.int64) for _ in numbers))
-            names = fields.names and tuple((name, self._columns[field]) for field, name in enumerate(fields.names))
+            names = tuple((name, self._columns[field]) for field, name in enumerate(fields.names or ()))
             self.layout = Layout(tensors, fields.bare, len(texts), names or None)
         else:
             self.layout = None
