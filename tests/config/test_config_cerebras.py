@@ -54,7 +54,7 @@ def test_batches_are_torchvisions_split_over_the_ranks(layout, section, tmp_path
         order = feedline.Loader(range(29), 2, is_training, seed=7, drop_last=True, num_workers=0)
         assert len(loader) == 7
         for _ in range(2):
-            for batch, indices in zip(loader, order, strict=True):
+            for batch, indices in zip(loader, list(order), strict=True):
                 expected = torch.utils.data.default_collate([theirs[index] for index in indices])
                 torch.testing.assert_close(list(batch), expected, rtol=0, atol=0)
     with pytest.raises(feedline.ConfigError, match="pass section='train_input' or 'eval_input'"):

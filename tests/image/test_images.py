@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 from support.common import augment, picture, rows
 from support.shards import write_tar
 from torch.utils.data import Subset
@@ -167,9 +167,11 @@ def test_deep_grey_is_scaled_and_never_clipped(read):
         Image.fromarray(each.astype(np.uint8)).convert("RGB") for each in (ramp >> 8, ramp / 257 + 0.5)
     )
     big_endian = Image.frombytes("I;16B", (256, 256), ramp.astype(">u2").tobytes())
+    png, see_through = saved(Image.fromarray(ramp), "PNG"), io.BytesIO()
+    PngImagePlugin.putchunk(see_through, b"tRNS", (999).to_bytes(2, "big"))  # The oldest Pillow would not save this.
     cases = {
-        "PNG": (saved(Image.fromarray(ramp), "PNG"), high_byte),
-        "PNG with a see-through value": (saved(Image.fromarray(ramp), "PNG", transparency=999), high_byte),
+        "PNG": (png, high_byte),
+        "PNG with a see-through value": (png[:33] + see_through.getvalue() + png[33:], high_byte),
         "TIFF": (saved(Image.fromarray(ramp), "TIFF"), high_byte),
         "big-endian TIFF": (saved(big_endian, "TIFF"), high_byte),
         "TIFF whose zero is white": (saved(Image.fromarray(~ramp), "TIFF", tiffinfo={262: 0}), high_byte),

@@ -54,6 +54,7 @@ def test_labels_are_shifted_and_positions_added_before_the_cut():
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_the_losses_of_the_shares_add_up_to_the_loss_of_the_whole(ranks):
+    pytest.importorskip("transformers")
     from transformers.loss.loss_utils import ForCausalLMLoss
 
     whole = next(iter(Loader(ROWS, 2, num_workers=0)))

@@ -184,7 +184,7 @@ def test_samples_that_depend_on_earlier_reads_are_reported_once(read, workers):
     loader = Loader(data.ConcatDataset([Keeps(read), Keeps(read)]), 4, num_workers=workers)
     with pytest.warns(feedline.FeedlineWarning, match="Keeps gave different values.*Keep no state") as said:
         list(loader), list(loader)
-    assert len(said) == 1
+    assert sum(each.category is feedline.FeedlineWarning for each in said) == 1  # Newer Pythons warn of each fork.
 
 
 def shuffles_on_first_use(self, index):

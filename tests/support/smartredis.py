@@ -75,7 +75,7 @@ def numbered(start, stop, width=3):
 
 def real_client():
     try:
-        import smartredis
+        import smartredis.client  # Without the library, the tests' own folder would pass for `smartredis`.
     except ImportError:
         if sys.version_info >= (3, 12) or (sys.platform, platform.machine()) != ("linux", "x86_64"):
             pytest.skip("smartredis is installed only on x86-64 Linux, up to Python 3.11")

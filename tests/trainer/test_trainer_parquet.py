@@ -1,11 +1,14 @@
 """The `Trainer` reads Parquet files."""
 
+import pytest
 import torch
 from support.parquet import jpeg, write_parquet
-from support.trainers import after, arguments, train
 from torchvision import transforms as T
 
 import feedline
+
+pytest.importorskip("transformers")
+from support.trainers import after, arguments, train
 
 
 def test_a_resumed_run_gets_the_unbroken_runs_rows_without_the_unused_columns(tmp_path):

@@ -186,4 +186,15 @@ def _edited(image: Image.Image, edit: Edit) -> Image.Image:
         case Pad(left, top, right, bottom, mode, fill):
             if mode == "constant":
                 return ImageOps.expand(image, (left, top, right, bottom), fill if image.mode == "RGB" else fill[0])
-            return to_image(np.pad(to_pixels(image), ((top, bottom), (left, right), (0, 0)), mode))
+            rows, columns = _padded(image.height, top, bottom, mode), _padded(image.width, left, right, mode)
+            return to_image(to_pixels(image).take(rows, 0).take(columns, 1))
+
+
+def _padded(size: int, before: int, after: int, mode: str) -> "np.typing.NDArray[np.intp]":
+    """Return each padded place's source. Older versions of `np.pad` reflect wrongly beyond the image's own size."""
+    forth = np.arange(size)
+    places = np.arange(-before, size + after)
+    if mode == "edge":
+        return forth.take(places, mode="clip")
+    back = forth[::-1] if mode == "symmetric" else forth[-2:0:-1]
+    return np.concatenate([forth, back]).take(places, mode="wrap")

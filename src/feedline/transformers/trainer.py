@@ -1,4 +1,4 @@
-"""All that Feedline overrides in Hugging Face's `Trainer`. The tests in tests/transformers guard each hook."""
+"""All that Feedline overrides in Hugging Face's `Trainer`. The tests in tests/trainer guard each hook."""
 
 import contextlib
 import inspect
