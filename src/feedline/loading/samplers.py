@@ -22,7 +22,7 @@ from feedline.sampling.order import Kind, Order, Picker
 from feedline.sampling.weights import DistinctWeights, Laps, Weights
 from feedline.sources.cached import Cached, cached_source
 from feedline.sources.mixtures import is_drawn, picker_of
-from feedline.sources.parquet import segment_order
+from feedline.sources.parquet import block_order
 from feedline.sources.protocol import digest, stored_sample_bytes
 
 _SAMPLED = ("dataset", "data_source", "weights")  # Each sampler has one of these, as long as its dataset.
@@ -136,8 +136,8 @@ class Sampling:
     def _picker_for(self, source: Any) -> Picker:
         if self._lanes is None:
             return Laps(len(source), self.shuffled)
-        if segments := segment_order(cached_source(source) if isinstance(source, Cached) else source, self._lanes):
-            return segments
+        if own := block_order(cached_source(source) if isinstance(source, Cached) else source, self._lanes):
+            return own
         return Blocks.fitting(len(source), self._lanes, stored_sample_bytes(source))
 
     def _weighted_picker(self) -> Picker:

@@ -138,6 +138,7 @@ def test_a_damaged_or_deleted_cache_is_made_again(tmp_path, compression):
         assert contents(opened) == contents(first) == contents(Parquet(tmp_path)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_segments")
 def test_the_cache_keeps_to_its_limit_and_a_wasteful_order_is_warned_of(tmp_path, monkeypatch):
     monkeypatch.setenv("FEEDLINE_CACHE_BYTES", "100000")

@@ -16,6 +16,7 @@ from feedline.image.decoding import Files, InMemory, open_rgb
 from feedline.image.rendering import blaming
 from feedline.image.seek_cache import SeekStore
 from feedline.image.translate.recognize import Transform, check_callable
+from feedline.sampling.blocks import Blocks
 from feedline.sampling.permutation import Indices
 from feedline.sampling.segments import SegmentLanes
 from feedline.sources.images import EncodedImageReader
@@ -144,12 +145,13 @@ class Parquet(Source):
         return self._rows.stored_bytes // len(self)
 
 
-def segment_order(source: Any, lanes: int) -> SegmentLanes | None:
-    """Return the order for `shuffle="blocks"` if `source` is Parquet whose row groups must be kept together."""
+def block_order(source: Any, lanes: int) -> Blocks | SegmentLanes | None:
+    """Return the order for `shuffle="blocks"` if `source` is Parquet. Row groups that are decoded stay together."""
     if not isinstance(source, Parquet) or len(source) != len(rows := source._rows):
         return None
     if int(rows.whole_bytes.sum()) * _MOSTLY_PLACED < rows.stored_bytes:
-        return None
+        # One rank fetches two rounds of blocks ahead, which at the usual length could take a gigabyte.
+        return Blocks.fitting(len(rows), lanes, 2 * source._sample_bytes())
     return SegmentLanes(rows.index.starts, digest(rows.index.starts), lanes)
 
 
