@@ -143,6 +143,7 @@ def test_a_damaged_or_deleted_cache_is_made_again(tmp_path, compression):
 def test_the_cache_keeps_to_its_limit_and_a_wasteful_order_is_warned_of(tmp_path, monkeypatch):
     monkeypatch.setenv("FEEDLINE_CACHE_BYTES", "100000")
     monkeypatch.setattr(decoded, "_SAFE_SECONDS", 0)
+    monkeypatch.setattr(decoded, "_KEPT_BATCH_BYTES", 0)
     source = Parquet(texts(tmp_path, row_group_size=50), fields=("n", "text"))
     assert sorted(n for batch in Loader(source, 8, "blocks", lanes=2, num_workers=0) for n in batch[0]) == [
         *range(1200)
@@ -187,6 +188,16 @@ def test_the_cached_format_is_that_of_version_1(tmp_path):
     write_pieces(str(tmp_path / golden.name), zip((2, 0, 5), pieces, strict=True))
     assert (tmp_path / golden.name).read_bytes() == golden.read_bytes()
     assert Pieces.load(str((tmp_path / golden.name).rename(tmp_path / "another.rows"))) is None
+
+
+@pytest.mark.parametrize("at", [0, 20_000, 40_002])
+def test_damage_anywhere_in_a_long_piece_is_noticed(tmp_path, at):
+    path, piece = tmp_path / "long.rows", np.random.default_rng(0).bytes(40_003)
+    write_pieces(str(path), [(1, piece)])
+    assert read_whole(str(path)) == [piece]
+    data = path.read_bytes()
+    path.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+    assert read_whole(str(path)) is None
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ from feedline.util.cache import DECODED_CACHE, DEFAULT_LIMIT, LOCK_SUFFIX, cache
 from feedline.util.files import building
 
 _PIECE_BYTES = 1 << 14
-_KEPT_BYTES = 1 << 25
+_KEPT_BYTES, _KEPT_BATCH_BYTES = 1 << 25, 1 << 23
 _TRIMS = 32  # A process looks at the whole folder each time that it has written this share of the limit.
 _SAFE_SECONDS = 0.25  # A new file stays this long, so that its rows are read however small the limit is.
 _ATTEMPTS = 8
@@ -43,13 +43,10 @@ class DecodedRows:
         self.limit = cache_limit() or DEFAULT_LIMIT
         self._choice = ascii((self._paths, str(self._schema)))
         self._tables = Recent[int, Pieces](_KEPT_BYTES)
-        self._latest: tuple[Pieces | None, int, Any] = None, 0, None
+        self._batches = Recent[tuple[Pieces, int], Any](_KEPT_BATCH_BYTES)
         self._faults: dict[int, str] = {}
         self._decodes = Counter[int]()
         self._written, self._has_warned = self.limit, False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_latest": (None, 0, None)}
 
     def row(self, segment: int, row: int) -> tuple[Any, int]:
         """Return a small record batch, and the row's number in it."""
@@ -73,13 +70,13 @@ class DecodedRows:
         self._decodes.clear()
 
     def _batch(self, table: Pieces, number: int) -> Any:
-        latest_table, latest_number, batch = self._latest
-        if latest_table is not table or latest_number != number:
+        if (batch := self._batches.get((table, number))) is None:
             if (piece := table.read(number)) is None:
                 return None
             batch = pa.ipc.read_record_batch(pa.py_buffer(piece), self._schema)
-            self._latest = table, number, batch
-            table.touch()
+            if batch.num_rows > 1:  # A row that is alone in its piece will not be wanted again soon.
+                self._batches.put((table, number), batch, len(piece))
+        table.touch()
         return batch
 
     def _table(

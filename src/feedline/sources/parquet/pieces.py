@@ -20,6 +20,7 @@ from feedline.util.files import atomic_write
 _MAGIC = b"feedline parquet 1\n"
 _END = struct.Struct(f"<QI{len(_MAGIC)}s")  # These are the number of pieces, the table's checksum and the magic line.
 _ENTRY_BYTES = 24
+_SUMMED_FROM, _HEAD_BYTES = 1 << 15, 1 << 11
 _TOUCH_SECONDS = 0.05
 
 _Key = TypeVar("_Key")
@@ -33,7 +34,7 @@ def write_pieces(path: str, pieces: Iterable[tuple[int, bytes]]) -> int:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with atomic_write(path) as file:
             for rows, piece in pieces:
-                entries += entries[-3] + rows, entries[-2] + file.write(piece), zlib.crc32(piece, seed)
+                entries += entries[-3] + rows, entries[-2] + file.write(piece), _checksum(piece, seed)
             table = np.array(entries, "<i8").reshape(-1, 3).T.tobytes()
             file.write(table + _END.pack(len(entries) // 3 - 1, zlib.crc32(table, seed), _MAGIC))
             return file.tell()
@@ -84,7 +85,7 @@ class Pieces:
                 os.close(descriptor)
         except OSError:
             return None
-        return data if zlib.crc32(data, self._seed) == self._checksums[number + 1] else None
+        return data if _checksum(data, self._seed) == self._checksums[number + 1] else None
 
     def touch(self) -> None:
         """Mark the file as used, since the least recently used one is the first to be deleted."""
@@ -100,6 +101,15 @@ def read_whole(path: str) -> list[bytes] | None:
         return None
     found = [piece for number in range(len(pieces)) if (piece := pieces.read(number)) is not None]
     return found if len(found) == len(pieces) else None
+
+
+def _checksum(piece: bytes, seed: int) -> int:
+    """A CRC of a whole photo would cost a sixth of its decoding, so the middle of a long piece is only added up."""
+    data = memoryview(piece)
+    if len(data) <= _SUMMED_FROM:
+        return zlib.crc32(data, seed)
+    words = np.frombuffer(data, "<u8", len(data) // 8)
+    return zlib.crc32(b"".join([data[:_HEAD_BYTES], int(words.sum()).to_bytes(8, "little"), data[-8:]]), seed)
 
 
 def _seed(path: str) -> int:
