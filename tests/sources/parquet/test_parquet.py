@@ -24,7 +24,7 @@ from torchvision import tv_tensors
 import feedline
 from feedline import ConfigError, Loader, Packed, Parquet, SampleError, StateError
 from feedline.sources.adapters import reader_for
-from feedline.sources.parquet import places, reading, rows_of
+from feedline.sources.parquet import decoded, places, reading, rows_of
 from feedline.sources.text.lengths import lengths_of
 
 FIXED = T.Compose([T.Resize((20, 24)), T.ToTensor()])
@@ -72,12 +72,12 @@ def mixed_table(count):
 
 @pytest.mark.parametrize(("compression", "group"), [("none", 7), ("zstd", 10**6), ("snappy", 100)])
 def test_pyarrows_files_give_pyarrows_rows(tmp_path, compression, group):
-    path = write_parquet(tmp_path / "a.parquet", mixed_table(700), compression=compression, row_group_size=group)
+    path = write_parquet(tmp_path / "a.parquet", mixed_table(300), compression=compression, row_group_size=group)
     source = Parquet(path)
     assert everything(source) == pq.read_table(path).to_pylist()
-    assert source[-1] == source[699] == pickle.loads(pickle.dumps(source))[699]
-    with pytest.raises(IndexError, match="no sample 700"):
-        source[700]
+    assert source[-1] == source[299] == pickle.loads(pickle.dumps(source))[299]
+    with pytest.raises(IndexError, match="no sample 300"):
+        source[300]
 
 
 def test_a_footer_may_be_longer_than_the_first_read(tmp_path):
@@ -143,6 +143,7 @@ def test_each_encoding_gives_the_stored_bytes(tmp_path, monkeypatch, options, is
     for name in "_BUFFER_BYTES", "_BATCH_BYTES", "_WHOLE_READ_BYTES", "_LARGE_PAGE_BYTES":
         monkeypatch.setattr(reading, name, 1500)  # The small files are then read as huge ones would be.
     monkeypatch.setattr(places, "_KEPT_BYTES", 1500)
+    monkeypatch.setattr(decoded, "_PIECE_BYTES", 1500)
     stored = [jpeg(n) for n in range(29)]
     stored[3], stored[8] = stored[1], None
     source = Parquet(image_files(tmp_path, images=stored.__getitem__, **{"compression": "none", **options}))

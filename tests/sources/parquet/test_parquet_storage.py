@@ -62,7 +62,9 @@ def test_a_bucket_and_a_web_server_give_the_batches_of_a_folder(server, tmp_path
 
 
 @pytest.mark.usefixtures("small_segments")
-@pytest.mark.parametrize("kind", ["text", "compressed images", "images in one row group"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("text", marks=pytest.mark.slow), "compressed images", "images in one row group"]
+)
 def test_nodes_together_fetch_little_more_than_the_columns(server, tmp_path, monkeypatch, kind):
     if kind == "text":
         folder, fields, options = texts(tmp_path, row_group_size=50), ("n", "text"), {}

@@ -25,8 +25,14 @@ _PIECE_BYTES = 1 << 14
 _KEPT_BYTES, _KEPT_BATCH_BYTES = 1 << 25, 1 << 23
 _TRIMS = 32  # A process looks at the whole folder each time that it has written this share of the limit.
 _SAFE_SECONDS = 0.25  # A new file stays this long, so that its rows are read however small the limit is.
+_BARE = b"an image"  # A piece that begins so is one image without Arrow's framing, which is slow to undo.
 _ATTEMPTS = 8
 _TOO_MANY_DECODES = 3
+
+
+def image_bytes_in(cell: Any) -> memoryview | None:
+    stored = cell.get("bytes") if cell.is_valid and pa.types.is_struct(cell.type) else cell
+    return memoryview(stored.as_buffer()).cast("B") if stored is not None and stored.is_valid else None
 
 
 class DecodedRows:
@@ -35,6 +41,7 @@ class DecodedRows:
     def __init__(self, index: ParquetIndex, names: tuple[str, ...], paths: tuple[str, ...] | None = None) -> None:
         """`paths` narrows struct columns to some of their members."""
         self._index, self._paths = index, paths or names
+        self._is_image = names == (index.columns.image_column,)
         self._schema = index.columns.schema_of(names)
         if paths is not None:
             self._schema = pa.schema([(names[0], pa.struct([("path", pa.large_string())]))])
@@ -49,7 +56,7 @@ class DecodedRows:
         self._written, self._has_warned = self.limit, False
 
     def row(self, segment: int, row: int) -> tuple[Any, int]:
-        """Return a small record batch, and the row's number in it."""
+        """Return a small record batch, or else the bytes of a large image, and the row's number in it."""
         table, is_suspect = self._tables.get(segment) or self._table(segment), False
         for _ in range(_ATTEMPTS):
             if table is not None:
@@ -73,6 +80,9 @@ class DecodedRows:
         if (batch := self._batches.get((table, number))) is None:
             if (piece := table.read(number)) is None:
                 return None
+            if piece.startswith(_BARE):
+                table.touch()
+                return memoryview(piece)[len(_BARE) :]
             batch = pa.ipc.read_record_batch(pa.py_buffer(piece), self._schema)
             if batch.num_rows > 1:  # A row that is alone in its piece will not be wanted again soon.
                 self._batches.put((table, number), batch, len(piece))
@@ -133,7 +143,8 @@ class DecodedRows:
             rows = max(1, _PIECE_BYTES * batch.num_rows // max(1, batch.nbytes))
             for start in range(0, batch.num_rows, rows):
                 piece = batch.slice(start, rows)
-                yield piece.num_rows, piece.serialize()
+                image = image_bytes_in(piece.column(0)[0]) if rows == 1 and self._is_image else None
+                yield piece.num_rows, piece.serialize() if image is None else _BARE + image
 
     def _url(self, segment: int) -> str:
         return self._index.files[self._index.segment(segment).file].url

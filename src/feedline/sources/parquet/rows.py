@@ -18,7 +18,7 @@ from feedline.image.decoding import MOST_FILE_BYTES, InMemory, open_upright
 from feedline.image.rendering import blaming
 from feedline.sampling.permutation import Indices
 from feedline.sources.parquet.columns import ChosenColumns, has_encoded_parts, is_image_feature, is_list
-from feedline.sources.parquet.decoded import DecodedRows
+from feedline.sources.parquet.decoded import DecodedRows, image_bytes_in
 from feedline.sources.parquet.index import Footers, ParquetIndex, cache_name, check_schema
 from feedline.sources.parquet.pieces import read_whole, write_pieces
 from feedline.sources.parquet.places import NO_BYTES, checksum_of
@@ -113,11 +113,10 @@ class ParquetRows:
         if decoded is None:
             return None
         batch, row = decoded.row(segment, row)
-        cell = batch.column(0)[row]
-        stored = cell.get("bytes") if cell.is_valid and pa.types.is_struct(cell.type) else cell
-        if stored is not None and stored.is_valid:
-            return InMemory(RowName(self, sample), memoryview(stored.as_buffer()).cast("B"))
-        return self._image_in(cell.as_py(), sample)
+        stored = batch if isinstance(batch, memoryview) else image_bytes_in(batch.column(0)[row])
+        if stored is None:
+            return self._image_in(batch.column(0)[row].as_py(), sample)
+        return InMemory(RowName(self, sample), stored)
 
     def byte_ranges(self, samples: Indices) -> list[ByteRanges]:
         """Say where the samples' images lie, and have the remote segments that they need decoded ahead."""
