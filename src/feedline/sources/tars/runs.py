@@ -42,7 +42,7 @@ class RunReader:
         samples = self._samples
         if samples.is_remote or is_reading_ahead() or native_missing():
             return None
-        from feedline import _native
+        from feedline._native import plain_names, read_members
 
         reached, pages = np.zeros(1, np.int64), list[bytes]()
         current.name = lambda: name_of(int(indices[min(len(pages), len(indices) - 1)]))
@@ -52,7 +52,7 @@ class RunReader:
         current.name = lambda: name_of(int(indices[reached[0]]))
         members = np.empty((len(indices), len(self._codes), len(_COLUMNS)), np.int64)
         files = [self._shards.get(shard) or self._describe(shard) for shard in shards]
-        read = _native.read_members(files, numbers, pages, self._codes, MOST_FILE_BYTES, LONGEST_GAP, members, reached)
+        read = read_members(files, numbers, pages, self._codes, MOST_FILE_BYTES, LONGEST_GAP, members, reached)
         if read is None:
             return None
         data, own = read.data, members[:, self._image].tolist()
@@ -70,7 +70,7 @@ class RunReader:
             elif choice.extensions == (URL,):
                 values[field] = [samples.shards[shard].url for shard in shards]
             elif choice.extensions == (KEY,):
-                plain = zip(_native.plain_names(read, members[:, field, :_STOP]), names, strict=True)
+                plain = zip(plain_names(read, members[:, field, :_STOP]), names, strict=True)
                 values[field] = [(split_name(text or name.text) or "?")[0] for text, name in plain]
             elif field != self._image:
                 try:
