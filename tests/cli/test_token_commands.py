@@ -69,7 +69,9 @@ def test_preview_shows_windows_as_ids_or_as_text(run, tmp_path):
         r"'red \x1b[2J <eos>'"
         in run("preview", path, "--dtype", "uint16", "--eos", 0, "--tokenizer", "tokenizer.json").out
     )
-    assert run("preview", path, "--dtype", "uint16", "--tokenizer", "none.json").status == 2
+    assert "'red " in run("preview", path, "--dtype", "uint16", "--tokenizer", ".").out
+    missing = run("preview", path, "--dtype", "uint16", "--tokenizer", "none.json")
+    assert (missing.status, "pip install" in missing.err) == (2, False)
 
 
 def test_a_preview_shows_the_loss_mask_of_windows(run, tmp_path):

@@ -96,7 +96,9 @@ def reads_tokens(path: str, section: str | None, labels: LabelFile | None, token
         return not is_other and names_tokens(path)
     if is_other:
         given = next(name for name, value in tokens._asdict().items() if value is not None).replace("_", "-")
-        raise ConfigError(f"--{given} is for token files, not for a config, shards or labelled images; leave it out.")
+        raise ConfigError(
+            f"--{given} is for token files, not for a config, shards, Parquet or labelled images; leave it out."
+        )
     return True
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeGuard
 
@@ -28,16 +29,21 @@ class TokenRow(NamedTuple):
     starts: Indices | None  # Documents start at these places, if that is known.
 
 
+_FILE = "tokenizer.json"
+
+
 def decoder(tokenizer: str | None) -> Decode:
     if tokenizer is None:
         return lambda ids: " ".join(map(str, ids))
     try:
         from tokenizers import Tokenizer
 
-        loaded = Tokenizer.from_file(tokenizer)
+        loaded = Tokenizer.from_file(os.path.join(tokenizer, _FILE) if os.path.isdir(tokenizer) else tokenizer)
+    except ImportError:
+        raise ConfigError("--tokenizer needs the tokenizers package; pip install tokenizers.") from None
     except Exception as error:  # The library raises plain Exceptions.
         raise ConfigError(
-            f"Cannot load --tokenizer {tokenizer}: {error}; name a tokenizer.json, and pip install tokenizers."
+            f"Cannot load --tokenizer {tokenizer}: {error}; name a {_FILE} on this machine, or a folder that has one."
         ) from None
     return lambda ids: repr(loaded.decode(ids, skip_special_tokens=False))
 

@@ -10,7 +10,7 @@ from feedline.errors import warn
 
 Attributes = Callable[[Any], dict[str, Any]]
 
-_OWN_COLLATE = "pass a collate_fn that handles that, or leave the field out (in Tars, with fields= or decode=)"
+_OWN_COLLATE = "pass a collate_fn that handles that, or leave the field out (with fields= in Tars and Parquet)"
 _DEEPEST = 32
 
 

@@ -89,7 +89,8 @@ def check_dataset(dataset: Any) -> None:
         )
     if isinstance(dataset, str | bytes | os.PathLike):
         raise ConfigError(  # The value is not quoted, since a URL may hold a credential.
-            "The dataset is a path or URL; pass feedline.ImageFolder(path, transform), or feedline.Tars for shards."
+            "The dataset is a path or URL; pass feedline.ImageFolder(path, transform), feedline.Tars for shards, "
+            "feedline.Parquet or feedline.Tokens."
         )
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise ConfigError(

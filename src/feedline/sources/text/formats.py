@@ -38,7 +38,7 @@ _NOT_TOKENS = {
     b"\x28\xb5\x2f\xfd": "is compressed with zstd; unpack it first",
     b"\x1f\x8b\x08\x00": "is compressed with gzip; unpack it first",
     b"\x1f\x8b\x08\x08": "is compressed with gzip; unpack it first",
-    b"PAR1\x15": "is a Parquet file; tokenize it first",
+    b"PAR1\x15": "is a Parquet file; read it with feedline.Parquet, and give that to Packed for rows of one length",
 }
 
 # This takes an ending to remove from the file's name and one to add, and returns that file if it exists.

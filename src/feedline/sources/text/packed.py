@@ -258,7 +258,7 @@ class _PackedReader(Reader):
 def _check_source(source: Any) -> None:
     kind = type(source).__name__
     if isinstance(source, str | os.PathLike):
-        raise ConfigError("The source is a path or URL; open it first, with feedline.Tokens.")
+        raise ConfigError("The source is a path or URL; open it first, with feedline.Tokens or feedline.Parquet.")
     if isinstance(source, Mapping) and 0 not in source:
         raise ConfigError(f"The source is a {kind} with the keys {list(source)!r:.100}; pass one dataset of documents.")
     check_dataset(source)

@@ -18,6 +18,11 @@ _PACKED_ALREADY = "The sample is packed already, as its {} show; pack the single
 
 
 def tokens_of(sample: Any) -> NDArray[Any]:
+    if isinstance(sample, tuple) and sample and isinstance(sample[0], list):
+        raise SampleError(
+            "The sample is a tuple, whose parts have no names; make it a dict with input_ids, as Parquet does with "
+            "fields={'input_ids': 'input_ids'}"
+        )
     if not isinstance(sample, Mapping):
         return _sequence(sample, "The sample")
     if "input_ids" not in sample:
