@@ -88,6 +88,38 @@ def test_checkpoints_that_cannot_give_the_same_batches(unbroken, tmp_path):
         assert train(Draws(22), tmp_path, 4, 2, checkpoint) == after(steps, 4)
 
 
+@pytest.mark.parametrize("step", [2, 3])
+def test_a_checkpoint_on_sigterm_keeps_the_batches_of_the_unfinished_step(unbroken, tmp_path, step):
+    class Preempted(Trainer):
+        def training_step(self, *arguments):
+            for callback in self.callback_handler.callbacks:
+                if hasattr(callback, "jit_manager"):
+                    callback.jit_manager.is_checkpoint_requested = self.state.global_step == step
+            return super().training_step(*arguments)
+
+    train(Draws(22), tmp_path, 4, 2, kind=Preempted, enable_jit_checkpoint=True, save_strategy="no")
+    resumed = train(Draws(22), tmp_path, 4, 2, tmp_path / f"checkpoint-{step}", save_strategy="no")
+    assert resumed == after(unbroken[1], step)
+
+
+def test_sounds_are_grouped_by_the_processors_input_and_parquet_by_its_length_column(tmp_path):
+    class Listener(torch.nn.Module):
+        def forward(self, input_values):
+            raise NotImplementedError
+
+    def lengths(dataset, **options):
+        settings = arguments(tmp_path, train_sampling_strategy="group_by_length", per_device_train_batch_size=4)
+        trainer = Trainer(Listener(), settings, list, train_dataset=dataset, **options)
+        return [sorted({len(row["input_values"]) for row in batch}) for batch in trainer.get_train_dataloader()]
+
+    sizes = [1, 9] * 8
+    sounds = type(table(1)).from_dict({"input_values": [[0.5] * size for size in sizes]})
+    sounds.add_column("length", sizes).to_parquet(tmp_path / "a.parquet")
+    expected = [[1], [1], [9], [9]]
+    assert sorted(lengths(sounds, processing_class=transformers.Wav2Vec2FeatureExtractor())) == expected
+    assert sorted(lengths(feedline.Parquet(tmp_path / "a.parquet"))) == expected
+
+
 def test_a_table_is_grouped_by_its_unused_length_column(tmp_path):
     options = {"train_sampling_strategy": "group_by_length", "dataloader_drop_last": True}
     steps = train(table(42), tmp_path, 2, 2, **options)
@@ -220,6 +252,19 @@ def test_the_documents_of_packed_rows_never_see_each_other(tmp_path, tokenizer):
         Trainer(model, arguments(tmp_path, use_cache=True)).evaluate(rows)
     with pytest.raises(feedline.ConfigError, match="has no position_ids"):
         Trainer(Witness(), arguments(tmp_path)).evaluate(rows)
+
+
+def test_packed_documents_stay_apart_in_a_multimodal_model_and_a_recurrent_one_is_warned_of(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, **sizes)
+    config = transformers.LlavaConfig(text_config=language_model().config, vision_config=vision)
+    model, rows = transformers.LlavaForConditionalGeneration(config), feedline.Packed(sentences(9), 128)
+    alone = Trainer(model, arguments(tmp_path, per_device_eval_batch_size=9), padded).evaluate(sentences(9))
+    packed = Trainer(model, arguments(tmp_path)).evaluate(rows)
+    assert packed["eval_loss"] == pytest.approx(alone["eval_loss"], rel=1e-6)
+    config = transformers.Lfm2Config(vocab_size=50, num_key_value_heads=2, layer_types=["conv"], **sizes)
+    with pytest.warns(feedline.FeedlineWarning, match="recurrent or convolution layers"):
+        Trainer(transformers.Lfm2ForCausalLM(config), arguments(tmp_path)).get_test_dataloader(rows)
 
 
 def test_flash_attention_gets_one_packed_row_at_a_time(tmp_path):

@@ -32,6 +32,11 @@ def position_of(loader: Loader[Any]) -> Position:
     return loader._synced_cursor().position
 
 
+def state_at(loader: Loader[Any], position: Position) -> dict[str, Any]:
+    """Return the state that the loader had at `position`, a few batches ago."""
+    return loader._epochs.save(position)
+
+
 def seek(loader: Loader[Any], position: Position) -> None:
     """Go to `position`, as loading a state would."""
     loader._synced_cursor().seek(position)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import default_collate
 from transformers import DataCollatorWithPadding, DefaultDataCollator, default_data_collator
 
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, warn
 from feedline.sources.adapters import check_dataset, reader_for
 from feedline.sources.combining import leaves_of
 from feedline.sources.growing import GrowingSource
@@ -39,6 +39,8 @@ class ModelSignature:
     parameters: Mapping[str, inspect.Parameter]
     kept_columns: list[str] | None  # None keeps them all.
     uses_cache: bool
+    text_model_uses_cache: bool  # The trainer's use_cache does not reach the text model within a multimodal one.
+    is_recurrent: bool
     uses_flash_attention: bool
 
     def takes(self, name: str) -> bool:
@@ -125,6 +127,11 @@ def _check_model_for_packing(model: ModelSignature) -> None:
         )
     if model.uses_cache:
         raise ConfigError("With use_cache=True, the documents of a packed row would see each other; set it to False.")
+    if model.is_recurrent:
+        warn(
+            "The model has recurrent or convolution layers, which position_ids do not reset, so each document of a "
+            'packed row may see the one before it. To rule that out, use unpacked samples with "group_by_length".'
+        )
 
 
 def _kept_apart(model: ModelSignature, batch: Any) -> Any:
@@ -140,4 +147,4 @@ def _kept_apart(model: ModelSignature, batch: Any) -> Any:
             f"Flash attention keeps packed documents apart only in a batch of one row, and this one has {rows}; set "
             "per_device_train_batch_size and per_device_eval_batch_size to 1 and pack longer rows, or use sdpa."
         )
-    return batch
+    return {**batch, "use_cache": False} if model.text_model_uses_cache else batch

@@ -14,11 +14,14 @@ import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from feedline.errors import ConfigError, StateError, warn
-from feedline.loading.hooks import group_steps_together, plan_of, position_of
+from feedline.loading.hooks import group_steps_together, plan_of, position_of, state_at
 from feedline.loading.loader import Loader
+from feedline.loading.position import Position
 from feedline.ranks.topology import Topology
+from feedline.sources.adapters import reader_for
 from feedline.sources.datasets_internals import dataset_class
 from feedline.sources.growing import GrowingSource
+from feedline.sources.parquet import ParquetReader
 from feedline.transformers.inputs import ModelInputs, ModelSignature, model_inputs
 from feedline.transformers.loaders import EndlessLoader, EvaluationLoader, TrainerLoader
 from feedline.util.files import atomic_write
@@ -35,6 +38,7 @@ _RESERVED_OPTIONS = {
     "split_stages",
     "pad",
 }
+_RECURRENT_LAYERS = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba"}
 
 if TYPE_CHECKING:
     _Base = Any
@@ -66,6 +70,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             )
         self._training_loader: Loader[Any] | None = None
         self._resumed_length: int | None = None  # Another global batch can shorten the epoch that is resumed.
+        self._step_starts: dict[int, Position] = {}  # This has the latest step whose batches were fetched.
         self._kept_evaluations: dict[str, tuple[Any, EvaluationLoader]] = {}
         self._is_evaluating = False
         self._warned: set[str] = set()
@@ -115,15 +120,22 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if "sampler" not in self._loader_options:
             options["shuffle"] = strategy != "sequential"
         if strategy == "group_by_length":
-            has_column = _is_table(dataset) and args.length_column_name in dataset.column_names
-            # The column is read here, because it is about to be removed as unused.
-            options["group_by"] = (
-                dataset.with_format("numpy")[args.length_column_name][:] if has_column else "input_ids"
-            )
+            options["group_by"] = self._lengths(dataset)
         kind = EndlessLoader if isinstance(dataset, GrowingSource) else TrainerLoader
         loader = kind(*self._model_inputs(dataset, description), **options | self._loader_options)
         group_steps_together(loader, args.gradient_accumulation_steps)
         return loader
+
+    def _lengths(self, dataset: Any) -> Any:
+        """Choose as the stock trainer does: the column of lengths, or else the input that the processor names."""
+        column, columns = self.args.length_column_name, []
+        if _is_table(dataset):
+            if column in (columns := dataset.column_names):
+                return dataset.with_format("numpy")[column][:]  # It is about to be removed as unused.
+        elif not isinstance(dataset, GrowingSource) and isinstance(reader := reader_for(dataset), ParquetReader):
+            columns = reader.measurable_columns()
+        main_input = getattr(self.processing_class, "model_input_names", [])[:1]
+        return next((name for name in (column, *main_input) if name in columns), "input_ids")
 
     def _options(self) -> dict[str, Any]:
         args, accelerator = self.args, self.accelerator
@@ -149,12 +161,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's wrapper takes anything.
         parameters = dict(inspect.signature(model.forward).parameters)
         config = getattr(model, "config", None)
+        text_config = config.get_text_config() if isinstance(config, transformers.PreTrainedConfig) else config
         signature = ModelSignature(
             main_input=getattr(model, "main_input_name", None) or next(iter(parameters)),
             label=self.label_names[0] if self.label_names else "labels",
             parameters=parameters,
             kept_columns=self._signature_columns if self.args.remove_unused_columns else None,
             uses_cache=bool(getattr(config, "use_cache", False)),
+            text_model_uses_cache=bool(getattr(text_config, "use_cache", False)),
+            is_recurrent=bool(getattr(model, "_is_stateful", False))
+            or not _RECURRENT_LAYERS.isdisjoint(getattr(text_config, "layer_types", None) or ()),
             uses_flash_attention="flash" in str(getattr(config, "_attn_implementation", "")),
         )
         return dataset, model_inputs(dataset, collator, filtering, signature)
@@ -169,15 +185,24 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         # The loader is noted here, so that one from a subclass's own `get_train_dataloader` resumes too.
         self._training_loader = dataloader if isinstance(dataloader, Loader) else None
+        self._step_starts = {}
         return super().set_initial_training_values(args, dataloader)
+
+    def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
+        if self._training_loader is not None:
+            self._step_starts = {self.state.global_step: position_of(self._training_loader)}
+        return super().get_batch_samples(*arguments, **options)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         # This comes first, so that a checkpoint with the trainer's state always has the loader's.
-        if self._training_loader is not None and self.args.should_save:
+        if (loader := self._training_loader) is not None and self.args.should_save:
+            # A checkpoint on SIGTERM comes within a step, whose batches have been fetched and not yet learned from.
+            start = self._step_starts.get(self.state.global_step)
+            state = loader.state_dict() if start is None else state_at(loader, start)
             folder = Path(self._get_output_dir(trial=trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
             folder.mkdir(parents=True, exist_ok=True)
             with atomic_write(folder / STATE_FILE) as file:
-                file.write(json.dumps(self._training_loader.state_dict(), indent=2).encode())
+                file.write(json.dumps(state, indent=2).encode())
         super()._save_checkpoint(model, trial)
 
     def _init_training_state(
