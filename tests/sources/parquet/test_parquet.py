@@ -275,11 +275,16 @@ def test_another_schema_is_named_unless_the_chosen_columns_agree(tmp_path, other
                 Parquet(tmp_path, fields=fields)
 
 
-def test_other_class_names_are_another_schema(tmp_path):
-    for number, names in enumerate((["cat", "dog"], ["dog", "cat"])):
-        features = datasets.Features({"label": datasets.ClassLabel(names=names)})
-        datasets.Dataset.from_dict({"label": [0]}, features).to_parquet(tmp_path / f"{number}.parquet")
-    with pytest.raises(ConfigError, match=r"1\.parquet has another schema: .* other class names"):
+@pytest.mark.parametrize("nest", [lambda inner: inner, lambda inner: [inner], lambda inner: [{"category": inner}]])
+def test_other_class_names_are_another_schema(tmp_path, nest):
+    for number, names in enumerate((["cat", "dog"], ["dog", "cat"]), 1):
+        features = datasets.Features({"label": nest(datasets.ClassLabel(names=names))})
+        datasets.Dataset.from_dict({"label": [nest(0)]}, features).to_parquet(tmp_path / f"{number}.parquet")
+    with pytest.raises(ConfigError, match=r"2\.parquet has another schema: .* other class names"):
+        Parquet(tmp_path)
+    write_parquet(tmp_path / "0.parquet", {"label": [nest(0)]})
+    assert len(Parquet(tmp_path / "{0,1}.parquet")) == 2
+    with pytest.raises(ConfigError, match=r"[12]\.parquet has another schema: .* class names .*[12]\.parquet"):
         Parquet(tmp_path)
 
 

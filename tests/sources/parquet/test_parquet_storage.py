@@ -1,9 +1,13 @@
 """What `Parquet` fetches from a server, and what it keeps in the cache."""
 
+import contextlib
+import errno
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -14,7 +18,7 @@ from support.storage_servers import loopback_only, server  # noqa: F401
 
 from feedline import FeedlineWarning, Loader, Parquet, Topology
 from feedline.sampling.segments import SegmentLanes
-from feedline.sources.parquet import decoded, index
+from feedline.sources.parquet import decoded, index, pieces, reading
 from feedline.sources.parquet.pieces import Pieces, read_whole, write_pieces
 from feedline.storage import StorageError
 
@@ -153,6 +157,55 @@ def test_the_cache_keeps_to_its_limit_and_a_wasteful_order_is_warned_of(tmp_path
     assert sum(path.stat().st_size for path in Path(os.environ["FEEDLINE_CACHE"]).glob("decoded*/*")) < 115_000
     with pytest.warns(FeedlineWarning, match='decoded again and again.*shuffle="blocks"'):
         next(iter(Loader(source, 300, True, num_workers=0)))
+
+
+def test_a_file_that_is_replaced_with_the_same_size_and_time_is_read_anew(tmp_path):
+    path, changes = tmp_path / "a.parquet", set()
+    for values in [1, 2, 3, 4], [1, 3, 2, 4]:
+        write_parquet(path, {"x": values}, compression="none")
+        assert eventually(lambda: os.utime(path, (0, 0)) or path.stat().st_ctime_ns not in changes)
+        changes.add(path.stat().st_ctime_ns)
+        assert list(Parquet(path, fields="x")) == values
+
+
+def small_disk(monkeypatch, room):
+    """Fail each write that would take a folder past `room` bytes."""
+    atomic_write = pieces.atomic_write
+
+    @contextlib.contextmanager
+    def limited(path):
+        def write(data):
+            if sum(each.stat().st_size for each in Path(path).parent.glob("*.rows")) + file.tell() + len(data) > room:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return file.write(data)
+
+        with atomic_write(path) as file:
+            yield SimpleNamespace(write=write, tell=file.tell)
+
+    monkeypatch.setattr(pieces, "atomic_write", limited)
+
+
+@pytest.mark.usefixtures("small_segments")
+def test_a_disk_with_less_room_than_the_limit_is_enough(tmp_path, monkeypatch):
+    source = Parquet(texts(tmp_path, 400, row_group_size=20), fields=("n", "text"))
+    monkeypatch.setattr(decoded, "_SAFE_SECONDS", 0)
+    small_disk(monkeypatch, 30_000)
+    with pytest.warns(FeedlineWarning, match="is full, so fewer decoded rows are kept"):
+        assert [n for n, _ in source] == list(range(400))
+    assert sum(path.stat().st_size for path in Path(os.environ["FEEDLINE_CACHE"]).glob("decoded*/*")) < 22_000
+
+
+def test_a_full_disk_is_an_error_that_leaves_no_other_reader_waiting(tmp_path, monkeypatch):
+    source, found = Parquet(texts(tmp_path, 9), fields="n"), []
+    monkeypatch.setattr(reading, "_LARGE_PAGE_BYTES", 0)
+    with monkeypatch.context() as patch:
+        small_disk(patch, 0)
+        with pytest.raises(StorageError, match="No space left") as kept:  # A loader keeps the traceback too.
+            source[0]
+    reader = threading.Thread(target=lambda: found.append(source[7]), daemon=True)
+    reader.start()
+    reader.join(20)
+    assert found == [7], kept
 
 
 def test_with_the_cache_turned_off_no_rows_are_left_in_it(tmp_path, monkeypatch):

@@ -21,6 +21,9 @@ class ChosenColumns:
         self._first_url, self._all = url, schema.names
         self._types = {field.name: plain_type(field.type) for field in schema}
         self.features = features_of(schema)
+        self._first_classes = {
+            name: (names, url) for name, feature in self.features.items() if (names := _all_class_names(feature))
+        }
         self.images = set(self._image_columns() if images is None else self._named_images(images))
         # These columns hold images or JSON that `datasets` would decode.
         self.nested = {name for name in self._all if has_encoded_parts(self.features.get(name))} - self.images
@@ -95,7 +98,7 @@ class ChosenColumns:
             return dict(zip(self.names, values, strict=True))
         return values[0] if self.bare else tuple(values)
 
-    def difference(self, schema: Any, names: Sequence[str] | None = None) -> str | None:
+    def difference(self, schema: Any, url: str, names: Sequence[str] | None = None) -> str | None:
         """Say how another file's schema differs from the first's. Only the chosen columns count, if any were chosen."""
         types, features = {field.name: plain_type(field.type) for field in schema}, features_of(schema)
         first = self._first_url
@@ -110,9 +113,10 @@ class ChosenColumns:
                 return (
                     f"its column {name!r} is {_shown(types[name])}, and that of {first} is {_shown(self._types[name])}"
                 )
-            own, wanted = _class_names(features.get(name)), self.class_names(name)
-            if own and wanted and own != wanted:
-                return f"its column {name!r} has other class names than that of {first}"
+            if own := _all_class_names(features.get(name)):
+                wanted, named_in = self._first_classes.setdefault(name, (own, url))  # The first file may have none.
+                if own != wanted:
+                    return f"its column {name!r} has other class names than that of {named_in}"
         return None
 
     def _column(self, argument: str, text: Any) -> str:
@@ -201,6 +205,14 @@ def _holds_bytes(kind: Any) -> bool:
 def _class_names(feature: Any) -> list[str] | None:
     is_classes = isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
     return list(map(str, feature["names"])) if is_classes and isinstance(feature.get("names"), list) else None
+
+
+def _all_class_names(feature: Any) -> list[list[str]]:
+    """Include the classes within lists and structs, such as the tags of tokens or the categories of boxes."""
+    if names := _class_names(feature):
+        return [names]
+    parts = [feature[key] for key in sorted(feature)] if isinstance(feature, dict) else feature
+    return [names for part in parts for names in _all_class_names(part)] if isinstance(parts, list) else []
 
 
 def _shown(kind: Any) -> str:

@@ -4,10 +4,12 @@ A compressed row group can only be decoded from its beginning, and a shuffled ep
 """
 
 import contextlib
+import errno
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -26,13 +28,21 @@ _KEPT_BYTES, _KEPT_BATCH_BYTES = 1 << 25, 1 << 23
 _TRIMS = 32  # A process looks at the whole folder each time that it has written this share of the limit.
 _SAFE_SECONDS = 0.25  # A new file stays this long, so that its rows are read however small the limit is.
 _BARE = b"an image"  # A piece that begins so is one image without Arrow's framing, which is slow to undo.
-_ATTEMPTS = 8
+_ATTEMPTS, _WRITES = 8, 3
 _TOO_MANY_DECODES = 3
 
 
 def image_bytes_in(cell: Any) -> memoryview | None:
     stored = cell.get("bytes") if cell.is_valid and pa.types.is_struct(cell.type) else cell
     return memoryview(stored.as_buffer()).cast("B") if stored is not None and stored.is_valid else None
+
+
+def _bytes_in(folder: str) -> int:
+    size = 0
+    for path in Path(folder).glob("*.rows"):
+        with contextlib.suppress(OSError):  # Another process may be making room too.
+            size += path.stat().st_size
+    return size
 
 
 class DecodedRows:
@@ -113,12 +123,8 @@ class DecodedRows:
 
     def _decode(self, segment: int, path: str, quit: threading.Event | None) -> None:
         if segment not in self._faults:
-            if self._written >= self.limit // _TRIMS:
-                self._written = 0
-                with contextlib.suppress(OSError):
-                    make_room(DECODED_CACHE, self.folder, self.limit, seconds=_SAFE_SECONDS)
             try:
-                self._written += write_pieces(path, self._pieces(segment, quit))
+                self._write(segment, path, quit)
             except BadParquetFile as error:
                 self._faults[segment] = str(error)  # Each of its rows may be asked for, and would fail as slowly.
         if segment in self._faults:
@@ -132,7 +138,28 @@ class DecodedRows:
                 "raise FEEDLINE_CACHE_BYTES."
             )
 
-    def _pieces(self, segment: int, quit: threading.Event | None) -> Iterator[tuple[int, bytes]]:
+    def _write(self, segment: int, path: str, quit: threading.Event | None) -> None:
+        """A disk that has less room than the limit gets a lower one."""
+        for attempts_left in reversed(range(_WRITES)):
+            if self._written >= self.limit // _TRIMS:
+                self._written = 0
+                with contextlib.suppress(OSError):
+                    make_room(DECODED_CACHE, self.folder, self.limit, seconds=_SAFE_SECONDS)
+            try:
+                with contextlib.closing(self._pieces(segment, quit)) as pieces:
+                    self._written += write_pieces(path, pieces)
+                return
+            except StorageError as error:
+                is_full = getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+                if not (is_full and attempts_left and (held := _bytes_in(self.folder))):
+                    raise
+            self._written = self.limit = min(self.limit, held // 2)
+            warn(
+                f"The disk of {self.folder} is full, so fewer decoded rows are kept there; lower FEEDLINE_CACHE_BYTES, "
+                "or move the cache with FEEDLINE_CACHE."
+            )
+
+    def _pieces(self, segment: int, quit: threading.Event | None) -> Generator[tuple[int, bytes], None, None]:
         place = self._index.segment(segment)
         groups = range(place.first_group, place.stop_group)
         for batch in self._index.footers.batches(place.file, groups, self._paths, quit):

@@ -7,7 +7,7 @@ keeps together, so the rule for cutting them must not change.
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -57,6 +57,14 @@ def cache_name(*parts: str) -> str:
     return digest(*parts) + digest("", *parts)
 
 
+def _key_of(file: StoredObject) -> str:
+    """Archives and container images set times of whole seconds, which other contents of the same size may have too."""
+    if not file.is_remote and int(file.version) % 10**9 == 0:
+        with contextlib.suppress(OSError):  # Reading the file will tell what is wrong.
+            return cache_name(file.key, str(os.stat(file.url).st_ctime_ns))
+    return file.key
+
+
 class Footers:
     """Each file's footer, which is fetched once and then comes from the cache."""
 
@@ -65,7 +73,7 @@ class Footers:
         self.folder = writable(PARQUET_CACHE.path())
         self.large_pages = LargePages(self.folder)
         self._parsed = Recent[int, tuple[Any, str]](_KEPT_BYTES)
-        self.keys = [file.key for file in files]
+        self.keys = list(map(_key_of, files))
         # Some web servers tell no version, and then only a file's end shows that it is another.
         unversioned = [number for number, file in enumerate(files) if not file.version]
         tails = in_order(
@@ -102,7 +110,7 @@ class Footers:
             url = self.files[file].url
             raise BadParquetFile(f"{url} has a schema that pyarrow cannot read ({error}); leave it out.") from error
 
-    def batches(self, file: int, groups: range, columns: Sequence[str], *options: Any) -> Iterator[Any]:
+    def batches(self, file: int, groups: range, columns: Sequence[str], *options: Any) -> Generator[Any, None, None]:
         footer = self.get(file)[0]
         return read_batches(self.storage, self.files[file], footer, groups, columns, self.large_pages, *options)
 
@@ -285,7 +293,7 @@ class ParquetIndex:
 
 
 def check_schema(footers: Footers, columns: ChosenColumns, file: int, names: Sequence[str] | None = None) -> None:
-    if difference := columns.difference(footers.schema(file), names):
+    if difference := columns.difference(footers.schema(file), footers.files[file].url, names):
         raise BadParquetFile(
             f"{footers.files[file].url} has another schema: {difference}. Leave the file out, or pass fields= to read "
             "only columns that agree."

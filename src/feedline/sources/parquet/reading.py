@@ -8,7 +8,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -122,8 +122,11 @@ def read_batches(
     large_pages: LargePages,
     quit: threading.Event | None = None,
     on_read: Callable[[int, bytes], None] | None = None,
-) -> Iterator[Any]:
-    """Yield the rows as small record batches. `on_read` sees the offset and the bytes of each read."""
+) -> Generator[Any, None, None]:
+    """Yield the rows as small record batches. `on_read` sees the offset and the bytes of each read.
+
+    Close the generator when done with it: it may hold the turn for large pages, and a traceback would keep it alive.
+    """
     leaves = leaves_of_columns(footer, columns)
     for number in groups:
         source = _StoredFile(storage, file, quit, on_read)

@@ -140,8 +140,9 @@ class ParquetRows:
 
         def of_file(file: int) -> list[NDArray[np.float64]]:
             check_schema(footers, self.columns, file, [name])
-            batches = footers.batches(file, range(footers.get(file)[0].num_row_groups), [name])
-            return [_measured(batch.select([name]).cast(self.columns.schema_of([name])).column(0)) for batch in batches]
+            groups, schema = range(footers.get(file)[0].num_row_groups), self.columns.schema_of([name])
+            with contextlib.closing(footers.batches(file, groups, [name])) as batches:
+                return [_measured(batch.select([name]).cast(schema).column(0)) for batch in batches]
 
         stem = os.path.join(footers.folder, cache_name("".join(footers.keys), name))
         with building(stem + LOCK_SUFFIX):
