@@ -19,6 +19,7 @@ from torch.utils.data import default_collate
 import feedline
 from feedline import Loader
 from feedline.image import seek_cache
+from feedline.runtime.local_read_ahead import LocalReadAhead
 from feedline.util.threads import cached_property
 
 COUNT, SIZE = 12, (200, 160)  # The images are large enough to get a seek index.
@@ -120,7 +121,8 @@ def test_jobs_that_start_together_share_one_cache(source, right):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_files_that_change_during_an_epoch_are_read_as_they_are_now(tmp_path, workers):
+def test_files_that_change_during_an_epoch_are_read_as_they_are_now(tmp_path, monkeypatch, workers):
+    monkeypatch.setattr(LocalReadAhead, "bytes_for", lambda *arguments: None)  # Slow storage is read further ahead.
     make = partial(feedline.ImageFolder, write_folder(tmp_path, COUNT, SIZE), augment())
     loader = Loader(make(), 1, num_workers=workers, prefetch_factor=1 if workers else None)
     before = [rows(batch) for batch in loader]
@@ -136,8 +138,12 @@ def test_files_that_change_during_an_epoch_are_read_as_they_are_now(tmp_path, wo
 
 
 @pytest.mark.parametrize("change", ["rewritten", "cut short", "deleted"])
-def test_a_shard_that_changes_during_an_epoch_gives_no_wrong_batch(tmp_path, right, change):
-    batches = iter(Loader(feedline.Tars(write_shards(tmp_path, (8, 4), SIZE), augment()), 4, num_workers=0))
+@pytest.mark.parametrize("reads_ahead", [False, True])
+def test_a_shard_that_changes_during_an_epoch_gives_no_wrong_batch(tmp_path, monkeypatch, right, change, reads_ahead):
+    if not reads_ahead:
+        monkeypatch.setattr(LocalReadAhead, "bytes_for", lambda *arguments: None)
+    loader = Loader(feedline.Tars(write_shards(tmp_path, (8, 4), SIZE), augment()), 4, num_workers=0)
+    batches = iter(loader)
     assert rows(next(batches)) == right[0]
     shard = tmp_path / "001.tar"
     if change == "deleted":
@@ -145,8 +151,12 @@ def test_a_shard_that_changes_during_an_epoch_gives_no_wrong_batch(tmp_path, rig
     else:
         shard.write_bytes((tmp_path / "000.tar").read_bytes() if change == "rewritten" else shard.read_bytes()[:9999])
     assert rows(next(batches)) == right[1]
-    with pytest.raises(feedline.FeedlineError, match=r"001\.tar"):
-        next(batches)
+    with pytest.raises(feedline.FeedlineError, match=r"001\.tar"):  # noqa: PT012
+        last = next(batches)
+        # The batch may have been read before the change. It is then the right one, and the next epoch fails.
+        assert reads_ahead
+        assert rows(last) == right[2]
+        list(loader)
 
 
 def test_a_fork_in_the_middle_of_an_epoch_disturbs_neither_side(source, right):
