@@ -4,6 +4,7 @@
 #include <signal.h>
 
 #include <chrono>
+#include <cstdio>
 #include <utility>
 
 #include "file.h"
@@ -21,36 +22,58 @@ constexpr size_t kMostThreads = 256, kStackBytes = 512 << 10;
 constexpr double kSecondsPerFile = 250e-6;
 constexpr double kSlowLatency = 100e-6, kFastLatency = 40e-6;
 constexpr size_t kReadsAveraged = 16;
+// On fast storage no wait counts for more than this, so that a single one does not make it slow.
+constexpr double kLongestHiccup = 1e-3;
 constexpr Seconds kIdleLife{1};
+
+// Returns how often the calling thread, or its process, has gone to sleep.
+long sleeps(int who) {
+    rusage usage{};
+    ::getrusage(who, &usage);
+    return usage.ru_nvcsw;
+}
+
+// Returns how long this thread has waited for a core so far, or zero if the kernel does not say.
+double seconds_queued() {
+    char text[96] = {};
+    const int descriptor = ::open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) return 0;
+    const bool is_read = ::read(descriptor, text, sizeof text - 1) > 0;
+    ::close(descriptor);
+    unsigned long long nanoseconds = 0;
+    if (is_read) std::sscanf(text, "%*s %llu", &nanoseconds);
+    return nanoseconds * 1e-9;
+}
 
 // Measures how long this thread sleeps. Time in which it only waits for a core says nothing about the storage.
 class SleepTimer {
 public:
     double seconds() const {
-        const SleepTimer now;
-        if (now.sleeps_ == sleeps_ && now.preemptions_ != preemptions_) return 0;
-        return std::max(now.off_core_ - off_core_, 0.0);
-    }
-
-    SleepTimer() {
-#ifdef RUSAGE_THREAD
-        rusage usage{};
-        ::getrusage(RUSAGE_THREAD, &usage);
-        sleeps_ = usage.ru_nvcsw;
-        preemptions_ = usage.ru_nivcsw;
-#endif
-        off_core_ = time_on(CLOCK_MONOTONIC) - time_on(CLOCK_THREAD_CPUTIME_ID);
+        const double off_core = seconds_off_core() - off_core_;
+        // Some sandboxes count no sleeps at all.
+        static const bool are_sleeps_counted = sleeps(RUSAGE_SELF) != 0;
+        if (are_sleeps_counted && sleeps(kThread) == sleeps_) return 0;
+        return std::max(off_core - (seconds_queued() - queued_), 0.0);
     }
 
 private:
+#ifdef RUSAGE_THREAD
+    static constexpr int kThread = RUSAGE_THREAD;
+#else
+    static constexpr int kThread = RUSAGE_SELF;
+#endif
+
     static double time_on(clockid_t clock) {
         timespec time{};
         ::clock_gettime(clock, &time);
         return time.tv_sec + time.tv_nsec * 1e-9;
     }
+    static double seconds_off_core() { return time_on(CLOCK_MONOTONIC) - time_on(CLOCK_THREAD_CPUTIME_ID); }
 
-    long sleeps_ = 0, preemptions_ = 0;
-    double off_core_;
+    // The queue's time is taken around the other, so that a preemption between the two never looks like sleep.
+    const double queued_ = seconds_queued();
+    const long sleeps_ = sleeps(kThread);
+    const double off_core_ = seconds_off_core();
 };
 
 }  // namespace
@@ -157,7 +180,7 @@ void ReadPool::serve() {
         const double seconds = timer.seconds();
         read->request.packs.reset();  // This may close files, which must not happen under the lock.
         lock.lock();
-        note_latency(seconds);
+        if (!read->has_met_lock) note_latency(seconds);
         --under_way_;
         if (read->state == State::kGone || !contents.data) hold(*read, 0);
         if (read->state == State::kStarted) {
@@ -190,7 +213,9 @@ Contents ReadPool::perform(Read& read) try {
 
 // Replaces the guess at a read's size, and tells whether there is room for it.
 bool ReadPool::resize(Read& read, size_t size) {
-    const std::lock_guard lock(mutex_);
+    read.has_met_lock = !mutex_.try_lock();
+    if (read.has_met_lock) mutex_.lock();
+    const std::lock_guard lock(mutex_, std::adopt_lock);
     usual_bytes_ = usual_bytes_ == 0 ? size : (7 * usual_bytes_ + size) / 8;
     if (held_bytes_ - read.held_bytes + size > 2 * budget_) return false;
     hold(read, size);
@@ -202,6 +227,7 @@ void ReadPool::hold(Read& read, size_t size) {
 }
 
 void ReadPool::note_latency(double seconds) {
+    if (!is_slow_) seconds = std::min(seconds, kLongestHiccup);
     latency_ += (seconds - latency_) / std::min(++timed_reads_, kReadsAveraged);
     is_slow_ = latency_ > (is_slow_ ? kFastLatency : kSlowLatency);
     static const size_t most = std::clamp<size_t>(spare_descriptors(), 1, kMostThreads);

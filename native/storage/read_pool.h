@@ -39,6 +39,7 @@ struct Read {
     State state = State::kWaiting;
     Contents contents;
     size_t held_bytes = 0;
+    bool has_met_lock = false;  // If so, its time includes a wait for another thread.
 };
 
 // Reads start in the order in which they were added. A read that fails reports nothing, because its caller then reads
