@@ -20,6 +20,8 @@ constexpr size_t kLargestRead = 16 << 20;
 constexpr size_t kMostThreads = 256, kStackBytes = 512 << 10;
 // A consumer takes a file no more often than this, so `latency / kSecondsPerFile` reads under way keep it busy.
 constexpr double kSecondsPerFile = 250e-6;
+// An image that needs only its stamp is not decoded, so its consumer comes back this many times as often.
+constexpr double kStampsPerFile = 4;
 constexpr double kSlowLatency = 100e-6, kFastLatency = 40e-6;
 constexpr size_t kReadsAveraged = 16;
 // On fast storage no wait counts for more than this, so that a single one does not make it slow.
@@ -180,7 +182,7 @@ void ReadPool::serve() {
         const double seconds = timer.seconds();
         read->request.packs.reset();  // This may close files, which must not happen under the lock.
         lock.lock();
-        if (!read->has_met_lock) note_latency(seconds);
+        if (!read->has_met_lock) note_latency(read->request.is_only_stamp() ? kStampsPerFile * seconds : seconds);
         --under_way_;
         if (read->state == State::kGone || !contents.data) hold(*read, 0);
         if (read->state == State::kStarted) {
@@ -196,16 +198,24 @@ void ReadPool::serve() {
 
 Contents ReadPool::perform(Read& read) try {
     const Request& request = read.request;
-    const std::optional<Request::Part>& part = request.part;
+    if (request.is_only_stamp()) {
+        struct stat status;
+        if (::stat(request.path.c_str(), &status) != 0 || !resize(read, sizeof(Stamp))) return {};
+        Contents contents{std::unique_ptr<uint8_t[]>(new uint8_t[sizeof(Stamp)]), sizeof(Stamp)};
+        store(contents.data.get(), Stamp(status));
+        return contents;
+    }
+    const Request::Part* const part = request.part && !request.is_stamped() ? &*request.part : nullptr;
     const File file(request.path);
-    const size_t size = part ? part->stop - part->start : file.size();
+    const size_t size = part ? part->stop - part->start : file.size(), lead = request.is_stamped() ? sizeof(Stamp) : 0;
     // An empty size may be that of a file that is made as it is read.
     if (!file.is_regular() || size == 0 || size > kLargestRead || !resize(read, size)) return {};
-    Contents contents{std::unique_ptr<uint8_t[]>(new uint8_t[size]), size};
-    if (!file.read(part ? part->start : 0, size, contents.data.get())) return {};
+    Contents contents{std::unique_ptr<uint8_t[]>(new uint8_t[lead + size]), lead + size};
+    uint8_t* const bytes = contents.data.get() + lead;
+    if (request.is_stamped()) store(contents.data.get(), file.stamp());
+    if (!file.read(part ? part->start : 0, size, bytes)) return {};
     if (part && !file.is_version(part->file_size, part->changed)) return {};
-    if (request.packs)
-        request.packs->preload(Bytes{contents.data.get(), size}.after(request.jpeg_start).first(request.jpeg_size));
+    if (request.packs) request.packs->preload(Bytes{bytes, size}.after(request.jpeg_start).first(request.jpeg_size));
     return contents;
 } catch (const std::bad_alloc&) {
     return {};

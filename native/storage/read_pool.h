@@ -19,6 +19,12 @@ struct Request {
         int64_t changed;
     };
 
+    // A part with this `file_size` asks for the file's `Stamp`. Unless the part is empty, the whole file follows it.
+    static constexpr size_t kStamped = SIZE_MAX;
+
+    bool is_stamped() const { return part && part->file_size == kStamped; }
+    bool is_only_stamp() const { return is_stamped() && part->start == part->stop; }
+
     std::string path;
     std::optional<Part> part;  // Without one, the whole file is read.
     // If there are packs, the entry of the JPEG at these offsets within the bytes is preloaded from them.

@@ -4,7 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +16,16 @@ from support.forked import Forked
 import feedline
 from feedline import _native
 from feedline.storage import Storage
-from feedline.storage.local_prefetch import LocalRead, part_of
+from feedline.storage.local_prefetch import (
+    STAMP,
+    STAMP_AND_FILE,
+    LocalBytes,
+    LocalRead,
+    file_version,
+    part_of,
+    take_local,
+    using_local,
+)
 
 
 def finished(pool, requests):
@@ -36,6 +47,20 @@ def test_the_pool_gives_the_bytes_once_and_leaves_all_else_to_the_reader(tmp_pat
     assert finished(_native.ReadPool(1, 2**20), requests) == [b"0123456789", b"234", None, None, None, None]
     others = [LocalRead(str(tmp_path / name)) for name in ("empty", "pipe", "missing", ".")]
     assert finished(_native.ReadPool(1, 2**20), others) == [None] * 4
+
+
+def test_a_stamp_that_was_read_ahead_equals_the_files_own_and_goes_with_its_bytes(tmp_path):
+    old, new = paths = [str(tmp_path / name) for name in ("old", "new")]
+    for path in paths:
+        Path(path).write_bytes(b"data")
+    versions, reads = list(map(file_version, paths)), [LocalRead(old, STAMP), LocalRead(new, STAMP_AND_FILE)]
+    with using_local(LocalBytes(_native.ReadPool(1, 2**20), lambda: reads, threading.Event())):
+        assert (take_local(old), bytes(take_local(new)), take_local(new)) == (None, b"data", None)
+        assert file_version(old) == versions[0]
+        for path in paths:
+            Path(path).write_bytes(b"other data")
+        assert list(map(file_version, paths)) == versions
+    assert not set(map(file_version, paths)) & set(versions)
 
 
 def test_the_pool_keeps_to_its_budget_and_gets_back_what_is_discarded(tmp_path):

@@ -6,11 +6,14 @@ import time
 import pytest
 import torch
 from PIL import Image
+from support.shards import write_shards
 from torchvision import datasets
 from torchvision import transforms as T
 
 import feedline
 from feedline import Cached, ImageFolder, Loader
+from feedline.storage.local_prefetch import LocalBytes
+from feedline.util.background import Background
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*which is slower")
 PIXELS = T.Compose([T.CenterCrop(8), T.PILToTensor()])
@@ -46,6 +49,36 @@ def test_a_rewritten_image_that_no_longer_fits_in_the_cache_is_read_from_its_fil
         assert values(loader) == [1]
         paint(tmp_path, 2)
         assert values(loader) == values(loader) == [2]
+
+
+@pytest.mark.parametrize("transform", [PIXELS, T.Compose([PIXELS, lambda image: image])], ids=["native", "own code"])
+def test_an_image_that_is_rewritten_after_it_was_read_ahead_is_not_cached_as_the_new_one(
+    tmp_path, monkeypatch, transform
+):
+    def save(value):
+        Image.new("RGB", (8, 8), (value,) * 3).save(tmp_path / "class" / "0.png", compress_level=value)
+
+    def start_and_rewrite(local, start=LocalBytes.start):
+        start(local)
+        time.sleep(0.1)  # The I/O thread gets its chance.
+        save(0)
+
+    (tmp_path / "class").mkdir()
+    save(9)
+    with Loader(Cached(ImageFolder(tmp_path, transform)), 1, num_workers=0) as loader:
+        with monkeypatch.context() as patch:
+            patch.setattr(Background, "add", lambda *arguments: None)  # The reads then start with the batch.
+            patch.setattr(LocalBytes, "start", start_and_rewrite)
+            assert values(loader) in ([9], [0])
+        assert values(loader) == [0]
+
+
+def test_cached_notices_a_rewritten_shard_in_the_next_epoch(tmp_path):
+    with Loader(Cached(feedline.Tars(write_shards(tmp_path, (4,), (16, 16)), PIXELS)), 2, num_workers=0) as loader:
+        assert values(loader) == values(loader)
+        (tmp_path / "000.tar").write_bytes(bytes(1024))
+        with pytest.raises(feedline.FeedlineError, match=r"000\.tar"):
+            values(loader)
 
 
 def test_an_assigned_loader_opens_the_images(tmp_path):

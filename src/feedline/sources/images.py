@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from feedline.image.seek_cache import SeekStore
 from feedline.image.translate.recognize import Transform, Translation, name_of, recognize
 from feedline.sources.pixel_cache import PixelCache
 from feedline.sources.protocol import Field, Filler, Layout, Reader, Run
+from feedline.storage.local_prefetch import file_version
 from feedline.util.threads import cached_property
 from feedline.util.timing import READ, TRANSFORM, spent_on
 
@@ -161,7 +161,7 @@ class EncodedImageReader(ImageReader):
         raise NotImplementedError
 
     def _local_path(self, index: int) -> str | None:
-        """Return the file that holds the image, unless it is remote."""
+        """Return the shard that holds the image, unless it is remote."""
         raise NotImplementedError
 
     def _contents(self) -> Any:
@@ -218,9 +218,11 @@ class EncodedImageReader(ImageReader):
     def begin_epoch(self, epoch: int) -> None:
         super().begin_epoch(epoch)
         self.store.begin_epoch()
+        self._shard_versions.clear()
 
     def end_epoch(self) -> None:
         self.store.end_epoch()
+        self._shard_versions.clear()
 
     def _image(self, index: int, key: int, file: File) -> Any:
         """Return the image as it is after the known transforms."""
@@ -292,11 +294,15 @@ class EncodedImageReader(ImageReader):
         """Return a number that changes when the image's file is rewritten, or None if the file is remote or gone."""
         if (path := self._local_path(index)) is None:
             return None
-        try:
-            status = os.stat(path)
-        except OSError:
-            return None
-        return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        # A shard holds many images, and one look in an epoch is enough for them all.
+        versions = self._shard_versions
+        if path not in versions:
+            versions[path] = file_version(path)
+        return versions[path]
+
+    @cached_property
+    def _shard_versions(self) -> dict[str, int | None]:
+        return {}
 
 
 def as_bits(column: NDArray[Any]) -> NDArray[Any]:

@@ -5,6 +5,8 @@ so nothing is ever kept for a later epoch. Whoever gets none reads the file itse
 """
 
 import contextlib
+import os
+import struct
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,9 +18,13 @@ if TYPE_CHECKING:
 
 _WAIT_SECONDS = 0.05  # Python looks for Ctrl-C between waits.
 
-Part = tuple[
-    int, int, int, int
-]  # These are a range's start and stop, and the size and the time that its file must have.
+# These are a range's start and stop, and the size and the time that its file must have.
+Part = tuple[int, int, int, int]
+# In place of a range, these ask for a file's stamp: alone, or with the bytes that the file had under that stamp.
+STAMP: Part = (0, 0, 2**64 - 1, 0)
+STAMP_AND_FILE: Part = (0, 1, 2**64 - 1, 0)
+
+_STAMP = struct.Struct("3q")
 
 
 class LocalRead(NamedTuple):
@@ -45,6 +51,9 @@ class LocalBytes:
         self._has_started = False
         self._reads: Reads | None = None
         self._numbers: dict[tuple[str, Part | None], list[int]] = {}
+        # Each thread has its own, so that it never pairs one read's stamp with another's bytes.
+        self._stamps: dict[tuple[int, str], tuple[int, ...]] = {}
+        self._stamped: dict[tuple[int, str], memoryview] = {}
 
     def start(self) -> None:
         """Queue the reads, or wait for the thread that is doing so."""
@@ -60,6 +69,20 @@ class LocalBytes:
                     self._numbers.setdefault(reads[number][:2], []).append(number)
 
     def take(self, path: str, part: Part | None) -> memoryview | None:
+        if part is None and (path, STAMP_AND_FILE) in self._numbers:
+            self.stamp(path)
+            return self._stamped.pop((threading.get_ident(), path), None)
+        return self._take(path, part)
+
+    def stamp(self, path: str) -> tuple[int, ...] | None:
+        key = threading.get_ident(), path
+        if key not in self._stamps and (data := self._take(path, STAMP_AND_FILE) or self._take(path, STAMP)):
+            self._stamps[key] = _STAMP.unpack_from(data)
+            if len(data) > _STAMP.size:
+                self._stamped[key] = data[_STAMP.size :]
+        return self._stamps.get(key)
+
+    def _take(self, path: str, part: Part | None) -> memoryview | None:
         try:
             number = self._numbers[path, part].pop()
         except LookupError:
@@ -92,6 +115,20 @@ def using_local(local: LocalBytes | None) -> Iterator[None]:
 
 def is_reading_ahead() -> bool:
     return _current.local is not None
+
+
+def file_version(path: str) -> int | None:
+    """Return a number that changes when the file is rewritten, or None if it is gone.
+
+    It is never newer than the bytes that were read ahead along with a stamp.
+    """
+    if _current.local is not None and (stamp := _current.local.stamp(path)):
+        return hash(stamp)
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
 def take_local(path: str, part: Part | None = None) -> memoryview | None:

@@ -67,6 +67,14 @@ for name, make in LOADERS.items():
     assert most_waiting.value >= 8, f"{name} waited for {most_waiting.value} files at once"
     assert opens[0] <= COUNT + 10, f"{name} opened {opens[0]} files"
 
+# Cached images need only their files' stamps, which are fetched side by side too.
+delays[0] = 0
+cached, plain = (loader(wrap(feedline.ImageFolder(folder, augment()))) for wrap in (feedline.Cached, lambda each: each))
+assert epoch(plain, 0) == epoch(cached, 10)
+assert epoch(plain, 0) == epoch(cached, 10)
+assert opens[0] == 0
+assert most_waiting.value >= 8 or tuple(map(int, os.confstr("CS_GNU_LIBC_VERSION").split()[1].split("."))) < (2, 33)
+
 # A worker tells how many of its threads have waited at once, in place of a label.
 delays[0] = 0
 telling = feedline.ImageFolder(folder, own, lambda label: most_waiting.value)

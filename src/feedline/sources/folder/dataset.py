@@ -24,7 +24,7 @@ from feedline.sources.folder.listing_cache import scan_with_cache
 from feedline.sources.folder.overrides import label_by_overrides
 from feedline.sources.images import EncodedImageReader
 from feedline.sources.protocol import LocalFinder, Reader, Run, Source
-from feedline.storage.local_prefetch import LocalRead, is_reading_ahead, take_local
+from feedline.storage.local_prefetch import STAMP, STAMP_AND_FILE, LocalRead, file_version, is_reading_ahead, take_local
 from feedline.util.formats import format_of
 from feedline.util.threads import cached_property
 
@@ -172,7 +172,13 @@ class ImageFileReader(EncodedImageReader):
 
     def _local_reads(self, indices: Indices) -> list[LocalRead]:
         catalogue = self.store.catalogue()
-        return [LocalRead(self.file_name(index), None, catalogue) for index in self._uncached(indices)]
+        if not self._cached:
+            return [LocalRead(self.file_name(index), None, catalogue) for index in indices.tolist()]
+        uncached = set(self._uncached(indices))
+        return [
+            LocalRead(self.file_name(index), STAMP_AND_FILE if index in uncached else STAMP, catalogue)
+            for index in indices.tolist()
+        ]
 
     def _render_images(self, run: Run, find: Callable[[Indices], tuple[Files, Indices]]) -> None:
         if not is_reading_ahead():
@@ -215,7 +221,8 @@ class ImageFileReader(EncodedImageReader):
     def file_name(self, index: int) -> str:
         return self.listing.paths[index]
 
-    _local_path = file_name
+    def _file_version(self, index: int) -> int | None:
+        return file_version(self.file_name(index))
 
     def _usual_bytes_unless_jpeg(self) -> int | None:
         paths = [self.file_name(len(self.listing) * part // _FILES_LOOKED_AT) for part in range(_FILES_LOOKED_AT)]
