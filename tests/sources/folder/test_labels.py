@@ -109,6 +109,7 @@ REFUSED = [
     (CLEAN.replace("\n", "\r").encode("utf-16")[:-3], "line 5: this is not UTF-16"),
     *((CLEAN.replace("cat", each), "line 5: .*spelling of 'crème'") for each in ["Crème", "crème.", "**ｃrème**"]),
     ("file,kind,colour\n" + each_row("{},{},red", ROWS), "line 2: the label could be any of 'kind', 'colour'"),
+    ("file,label,label\n" + each_row("{},{},red", ROWS), "line 2: .* as in label_column=1"),
     ("a 0\nd 1\né -1", "line 3: the label '-1' of 'é' is not a whole number"),
     ("a 0\nd 1\né 1.5", "line 3: .*not a whole number"),
     *((CLEAN.replace("cat", each), "line 5: .*marks a missing value") for each in ["#NAME?", "#DIV/0!", "?", "-1"]),

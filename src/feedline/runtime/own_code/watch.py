@@ -99,7 +99,8 @@ class HistoryWatch:
         if [sample for sample, _ in first] != [sample for sample, _ in second]:
             return (
                 f"{name} gave different values for one sample that was read twice with the same seeds, {_EFFECT}. Keep "
-                "no state in __getitem__, copy stored data before editing it, and make any generator in __init__."
+                "no state in __getitem__, copy stored data before editing it, and make any generator or "
+                "albumentations pipeline in __init__."
             )
         keeps_draws = first != second
         # A reader of Feedline's draws for recognised transforms in another way than its dataset does.

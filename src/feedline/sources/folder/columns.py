@@ -222,6 +222,7 @@ def _label_column(file: str, header: list[str], body: list[Cells], name_at: int)
     if len(columns) > 1:
         choices = some([(header if at < len(header) else body[0][1])[at] for at in columns])
         example = header[columns[0]] if columns[0] < len(header) else columns[0]
+        example = columns[0] if header.count(str(example)) > 1 else example
         fix = f"pass its heading or its number from 0, as in label_column={example!r:.80}"
         quotes = "" if header else ", or put quotes around a label with separators"
         raise fault(file, body[0][0], f"the label could be any of {choices}; {fix}{quotes}.")
