@@ -81,6 +81,7 @@ private:
 }  // namespace
 
 void ReadPool::add(const std::vector<std::shared_ptr<Read>>& reads) {
+    if (is_inherited()) return;
     const std::lock_guard lock(mutex_);
     waiting_.insert(waiting_.end(), reads.begin(), reads.end());
     dispatch();
@@ -114,11 +115,13 @@ void ReadPool::close() {
 }
 
 bool ReadPool::is_slow() {
+    if (is_inherited()) return false;
     const std::lock_guard lock(mutex_);
     return is_slow_;
 }
 
 size_t ReadPool::concurrency() {
+    if (is_inherited()) return 0;
     const std::lock_guard lock(mutex_);
     return concurrency_;
 }

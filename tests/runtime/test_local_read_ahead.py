@@ -85,6 +85,13 @@ def test_a_forked_child_reads_for_itself(tmp_path):
     assert bytes(held[1].take(0, 60)) == b"data"
 
 
+def test_a_forked_child_starts_no_reads_in_its_parents_pool(tmp_path):
+    """One of the parent's threads may have held the pool's lock."""
+    pool, read = _native.ReadPool(1, 2**20), LocalRead(str(tmp_path / "file"))
+    assert Forked(lambda: (pool.is_slow, pool.concurrency, finished(pool, [read]))).result() == (False, 0, [None])
+    assert pool.is_slow
+
+
 def test_files_in_memory_are_soon_no_longer_read_ahead(tmp_path):
     (tmp_path / "file").write_bytes(b"data")
     pool, deadline = _native.ReadPool(4, 2**20), time.monotonic() + 60
