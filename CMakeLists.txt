@@ -75,6 +75,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/python/edits.cpp
   native/python/module.cpp
   native/python/recipe.cpp
+  native/python/shard_run.cpp
   native/python/storage.cpp
   native/seek/catalogue.cpp
   native/seek/hash.cpp

@@ -25,7 +25,7 @@ Shard empty_shard() {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     static const Shard shard = empty_shard();
-    for (const size_t length : {512, 1536}) plain_name(Bytes{data, size}.first(length));
+    for (const size_t length : {512, 1536}) plain_key(Bytes{data, size}.first(length));
     TarRun run({{1, 0}, {2}}, 1 << 15, 600);
     std::vector<PlacedMember> placed;
     size_t added = 0;

@@ -13,6 +13,7 @@
 #include "python/edits.h"
 #include "python/gil.h"
 #include "python/recipe.h"
+#include "python/shard_run.h"
 #include "python/storage.h"
 #include "workspace.h"
 
@@ -214,6 +215,23 @@ public:
         });
     }
 
+    size_t in_run(const ShardRun& run, const Input<int64_t>& indices, const Input<uint64_t>& keys,
+                  const BatchArray& out, const Input<int64_t>& rows, const Flags& done, size_t start,
+                  seek::Catalogue* catalogue, uint64_t most_pixels) const {
+        const size_t count = indices.size();
+        require(keys.size() == count && rows.size() == count && done.size() == count,
+                "each sample needs a key, a row and a flag");
+        const Batch batch(out, finish_, 3);
+        return without_gil([&] {
+            for (size_t sample = start; sample < count; ++sample) {
+                const auto image = render(run.image(indices(sample)), keys(sample), {catalogue, most_pixels});
+                if (!batch.write(image, rows(sample), keys(sample))) return sample;
+                __atomic_store_n(done.data() + sample, 1, __ATOMIC_RELEASE);
+            }
+            return count;
+        });
+    }
+
     size_t arrays(const Input<uint8_t, 4>& array, const Input<int64_t>& indices, const Input<uint64_t>& keys,
                   const BatchArray& out, const Input<int64_t>& rows, size_t start) const {
         const size_t count = indices.size();
@@ -259,10 +277,14 @@ private:
     }
 
     std::optional<Planes> render(const InMemory& file, uint64_t key, DecodeOptions options) const {
-        options.exif = exif_;
         options.seek_entry = file.seek_entry.bytes();
+        return render(file.data.bytes(), key, options);
+    }
+
+    std::optional<Planes> render(Bytes file, uint64_t key, DecodeOptions options) const {
+        options.exif = exif_;
         try {
-            return Workspace::of_this_thread().from_jpeg(file.data.bytes(), geometry_, key, options);
+            return Workspace::of_this_thread().from_jpeg(file, geometry_, key, options);
         } catch (const std::bad_alloc&) {
             return {};
         }
@@ -348,6 +370,8 @@ NB_MODULE(_native, module) {
              "rows"_a, "done"_a.noconvert(), "start"_a, "catalogue"_a.none(), "most_pixels"_a)
         .def("in_memory", &Pipeline::in_memory, "files"_a, "keys"_a, "out"_a.noconvert(), "rows"_a,
              "done"_a.noconvert(), "start"_a, "catalogue"_a.none(), "most_pixels"_a)
+        .def("in_run", &Pipeline::in_run, "run"_a, "indices"_a, "keys"_a, "out"_a.noconvert(), "rows"_a,
+             "done"_a.noconvert(), "start"_a, "catalogue"_a.none(), "most_pixels"_a)
         .def("one_in_memory", &Pipeline::one_in_memory, "file"_a, "key"_a, "catalogue"_a.none(), "most_pixels"_a)
         .def("arrays", &Pipeline::arrays, "images"_a, "indices"_a, "keys"_a, "out"_a.noconvert(), "rows"_a, "start"_a)
         .def("file", &Pipeline::file, "path"_a, "key"_a, "catalogue"_a.none(), "most_pixels"_a)
@@ -356,6 +380,7 @@ NB_MODULE(_native, module) {
     augment::bind_mixing(module);
     bind_edits(module);
     bind_storage(module);
+    ShardRun::bind(module);
     module.def("take_costs", [] {
         const Costs costs = Workspace::of_this_thread().take_costs();
         return nb::make_tuple(costs.read_seconds, costs.decode_seconds, costs.index_hits, costs.index_misses);

@@ -100,56 +100,6 @@ private:
     std::vector<std::shared_ptr<Read>> reads_;
 };
 
-template <class Item, class... Shape>
-using Array = nb::ndarray<Item, Shape..., nb::device::cpu>;
-using PlacedShape = nb::shape<-1, -1, sizeof(storage::PlacedMember) / sizeof(int64_t)>;
-
-nb::object read_members(const std::vector<Shard>& shards, const Array<const int64_t, nb::ndim<1>>& numbers,
-                        const std::vector<nb::bytes>& pages, const std::vector<std::vector<uint32_t>>& fields,
-                        size_t largest_member, size_t longest_gap,
-                        const Array<int64_t, PlacedShape, nb::c_contig>& members,
-                        const Array<int64_t, nb::shape<1>>& reached) {
-    const size_t count = shards.size();
-    if (numbers.size() != count || pages.size() != count || members.shape(0) != count ||
-        members.shape(1) != fields.size())
-        throw std::invalid_argument("each sample needs a shard, a number, a page, and a row for each field");
-    std::vector<Bytes> views;
-    for (const nb::bytes& page : pages) views.push_back({static_cast<const uint8_t*>(page.data()), page.size()});
-    // New memory would cost a page fault for every 4 kB, so a thread uses its last block again once Python has let go.
-    using Block = std::shared_ptr<Buffer<uint8_t>>;
-    thread_local Block block;
-    if (block.use_count() != 1) block = std::make_shared<Buffer<uint8_t>>();
-    storage::TarRun run(fields, largest_member, longest_gap);
-    const bool is_read = without_gil([&] {
-        auto* const placed = reinterpret_cast<storage::PlacedMember*>(members.data());
-        for (size_t sample = 0; sample < count; ++sample) {
-            if (!run.add(shards[sample], numbers(sample), views[sample], placed + sample * fields.size())) return false;
-        }
-        uint8_t* const bytes = block->reserve(run.size());
-        for (size_t sample = 0; sample < count; ++sample) {
-            __atomic_store_n(reached.data(), int64_t(sample), __ATOMIC_RELEASE);
-            if (!run.read(sample, bytes)) return false;
-        }
-        return true;
-    });
-    if (!is_read) return nb::none();
-    const nb::capsule owner(new Block(block), [](void* held) noexcept { delete static_cast<Block*>(held); });
-    return nb::cast(nb::ndarray<nb::numpy, const uint8_t>(block->data(), {run.size()}, owner));
-}
-
-nb::list plain_names(const Array<const uint8_t, nb::ndim<1>, nb::c_contig>& bytes,
-                     const Array<const int64_t, nb::shape<-1, 2>>& places) {
-    nb::list names;
-    for (size_t row = 0; row < places.shape(0); ++row) {
-        const Bytes headers = Bytes{bytes.data(), bytes.size()}.first(places(row, 1)).after(places(row, 0));
-        const std::string name = storage::plain_name(headers).value_or("");
-        PyObject* const text = PyUnicode_DecodeUTF8(name.data(), name.size(), "surrogateescape");
-        if (!text) throw nb::python_error();
-        names.append(nb::steal(text));
-    }
-    return names;
-}
-
 }  // namespace
 
 void bind_storage(nb::module_& module) {
@@ -174,9 +124,6 @@ void bind_storage(nb::module_& module) {
         .def("__init__",
              [](Shard* self, nb::handle path, size_t size, int64_t changed, size_t end, size_t samples,
                 bool is_original) { new (self) Shard{encoded_path(path), size, changed, end, samples, is_original}; });
-    module.def("read_members", &read_members, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-               nb::arg().noconvert(), nb::arg().noconvert());
-    module.def("plain_names", &plain_names);
 }
 
 }  // namespace feedline

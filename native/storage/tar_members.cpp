@@ -8,7 +8,7 @@ namespace feedline::storage {
 namespace {
 
 // These repeat sources/tars/format.py.
-constexpr size_t kTarBlock = 512, kPageSamples = 64, kCheckedBytes = 1024;
+constexpr size_t kTarBlock = 512, kCheckedBytes = 1024;
 constexpr size_t kBoundsStart = 4, kMembersStart = kBoundsStart + 4 * (kPageSamples + 1);
 
 struct __attribute__((packed)) IndexedMember {
@@ -81,6 +81,20 @@ std::string up_to_zero(std::string_view text) {
     return std::string(text.substr(0, text.find('\0')));
 }
 
+std::optional<std::string> plain_name(Bytes headers) {
+    // Many writers put a block of PAX records before each header, only to give its time more precisely.
+    if (headers.size == 3 * kTarBlock && headers[156] == 'x') {
+        const std::string_view records = text_in(headers.after(kTarBlock).first(kTarBlock));
+        if (records.find("path=") != records.npos || records.find("GNU.sparse.") != records.npos) return {};
+        headers = headers.after(2 * kTarBlock);
+    }
+    if (headers.size != kTarBlock) return {};
+    const std::string_view block = text_in(headers);
+    const std::string name = up_to_zero(block.substr(0, 100));
+    const bool has_prefix = block.substr(257, 6) == std::string_view("ustar\0", 6) && block[345] != 0;
+    return has_prefix ? up_to_zero(block.substr(345, 155)) + "/" + name : name;
+}
+
 }  // namespace
 
 bool TarRun::add(const Shard& shard, size_t number, Bytes page, PlacedMember* placed) {
@@ -134,18 +148,12 @@ bool TarRun::read(size_t number, uint8_t* bytes) const {
     });
 }
 
-std::optional<std::string> plain_name(Bytes headers) {
-    // Many writers put a block of PAX records before each header, only to give its time more precisely.
-    if (headers.size == 3 * kTarBlock && headers[156] == 'x') {
-        const std::string_view records = text_in(headers.after(kTarBlock).first(kTarBlock));
-        if (records.find("path=") != records.npos || records.find("GNU.sparse.") != records.npos) return {};
-        headers = headers.after(2 * kTarBlock);
-    }
-    if (headers.size != kTarBlock) return {};
-    const std::string_view block = text_in(headers);
-    const std::string name = up_to_zero(block.substr(0, 100));
-    const bool has_prefix = block.substr(257, 6) == std::string_view("ustar\0", 6) && block[345] != 0;
-    return has_prefix ? up_to_zero(block.substr(345, 155)) + "/" + name : name;
+std::optional<std::string> plain_key(Bytes headers) {
+    const std::optional<std::string> name = plain_name(headers);
+    if (!name || name->compare(0, 2, "__") == 0) return {};  // Such a name may be metadata.
+    const size_t slash = name->rfind('/'), base = slash == name->npos ? 0 : slash + 1, dot = name->find('.', base);
+    if (dot == name->npos || dot == base) return {};
+    return name->substr(0, dot);
 }
 
 }  // namespace feedline::storage

@@ -9,6 +9,8 @@
 
 namespace feedline::storage {
 
+constexpr size_t kPageSamples = 64;  // This repeats sources/tars/format.py.
+
 struct Shard {
     std::string path;
     size_t size;  // The file must still have this size and this time of its last change.
@@ -17,7 +19,7 @@ struct Shard {
     bool is_original;  // A copy of the file that was scanned has all of its bytes checked.
 };
 
-// Python holds these as the rows of an array. The three offsets count from the start of the run's bytes.
+// The three offsets count from the start of the run's bytes.
 struct PlacedMember {
     int64_t headers, data, stop;
     int64_t value, point_bytes;  // These are the index's.
@@ -57,7 +59,8 @@ private:
     size_t size_ = 0;
 };
 
-// Returns the name in a member's headers, unless they give it in a roundabout way.
-std::optional<std::string> plain_name(Bytes headers);
+// Returns the key that `split_name` of sources/tars/headers.py finds in a member's name, unless that name is odd or its
+// headers give it in a roundabout way.
+std::optional<std::string> plain_key(Bytes headers);
 
 }  // namespace feedline::storage

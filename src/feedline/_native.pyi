@@ -77,25 +77,39 @@ class Reads:
 class Shard:
     def __init__(self, path: str, size: int, changed: int, end: int, samples: int, is_original: bool, /) -> None: ...
 
-def read_members(
-    shards: Sequence[Shard],
-    numbers: NDArray[np.int64],
-    pages: Sequence[bytes],
-    fields: Sequence[Sequence[int]],
-    largest_member: int,
-    longest_gap: int,
-    members: NDArray[np.int64],
-    reached: NDArray[np.int64],
-    /,
-) -> NDArray[np.uint8] | None:
-    """Reads and checks sample `numbers[k]` of `shards[k]`, which `pages[k]` describes, or declines them all.
+class ShardRun:
+    """Some samples of local shards. Shard `s` begins with sample `starts[s]`, and `starts[-1]` is the count of all.
 
-    A field is the first of its codes that a sample has. `members[k, field]` gets the offsets of its headers, its data
-    and its end in the result, and then the index's `value` and `point_bytes`. `reached[0]` is the k being read.
+    A field is the first of its codes that a sample has. Each list has an item for each of `indices`.
     """
 
-def plain_names(data: NDArray[np.uint8], places: NDArray[np.int64], /) -> list[str]:
-    """Gives the name in the tar headers at each (start, stop), or an empty text if it is in an extended header."""
+    def __init__(
+        self, starts: NDArray[np.int64], indices: NDArray[np.int64], fields: Sequence[Sequence[int]], image: int, /
+    ) -> None: ...
+    @property
+    def shards(self) -> list[int]: ...
+    @property
+    def pages(self) -> list[int]: ...
+    @property
+    def reached(self) -> int:
+        """The position in the run of the sample that is being read."""
+
+    def read(self, files: list[Shard], pages: list[bytes], largest_member: int, longest_gap: int, /) -> bool:
+        """Reads and checks the samples, or declines them all. The methods below need this to have succeeded."""
+
+    def data(self) -> NDArray[np.uint8]: ...
+    def image_place(self, sample: int, /) -> tuple[int, int, int, int]:
+        """Gives the image's shard, and the offsets in `data` of its headers, its contents and its end."""
+
+    def values(self, field: int, /) -> list[int]:
+        """Gives the index's `value` of each member."""
+
+    def point_bytes(self) -> list[int]: ...
+    def texts(self, field: int, /) -> list[str | None]:
+        """Gives None for a member that is not UTF-8."""
+
+    def keys(self) -> list[str | None]:
+        """Gives None where the image's name is odd, or is in an extended header."""
 
 class Pipeline:
     """Declines a sample that it cannot render exactly, without saying why: the reference path finds that out."""
@@ -129,6 +143,20 @@ class Pipeline:
     def in_memory(
         self,
         files: list[InMemory],
+        keys: NDArray[np.uint64],
+        out: NDArray[Any],
+        rows: NDArray[np.int64],
+        done: NDArray[np.uint8],
+        start: int,
+        catalogue: Catalogue | None,
+        most_pixels: int,
+    ) -> int:
+        """Like `files`."""
+
+    def in_run(
+        self,
+        run: ShardRun,
+        indices: NDArray[np.int64],
         keys: NDArray[np.uint64],
         out: NDArray[Any],
         rows: NDArray[np.int64],

@@ -16,7 +16,7 @@ from feedline.sources.tars.runs import RunReader
 from feedline.storage import StorageError
 
 EVERYTHING = {"key": "__key__", "label": "id;cls", "image": "png;jpg", "caption": "txt", "shard": "__url__"}
-STEMS = ["plain", "é", "f" * 60 + "/" + "g" * 60, "caf\udce9", "path=/a"]
+STEMS = ["plain", "é", "f" * 60 + "/" + "g" * 60, "caf\udce9", "path=/a", "./v1.0/a", "__a", "a/__b__"]
 
 
 def members(stems):
@@ -81,10 +81,30 @@ def test_the_extension_reads_what_python_reads(shards):
     dataset = Tars(shards, fields=EVERYTHING)
     samples, contents = dataset._samples, read_all(dataset)
     assert read_all(Tars(shards, fields="jpg"))  # A later run must leave these bytes alone.
-    for index, image in enumerate(contents.images):
+    for index in range(len(dataset)):
+        image = contents.images[index]
         values = samples.values(samples.span(index, dataset._fields.choices), dataset._fields, lambda file: file)
         assert (str(image), image.data) == (str(values[2]), values[2].data)
         assert all(column[index] == values[field] for field, column in contents.values.items())
+
+
+def test_an_image_keeps_its_bytes_after_its_run_is_gone(shards):
+    image = read_all(Tars(shards, fields="jpg")).images[1]
+    assert read_all(Tars(shards, fields=EVERYTHING))
+    assert image.data == jpeg(1)
+
+
+def test_a_run_refuses_what_it_does_not_have():
+    starts = np.array([0, 70, 70, 140])  # The middle shard is empty.
+    run = _native.ShardRun(starts, np.array([0, 69, 70, 139]), [[1]], 0)
+    assert (run.shards, run.pages) == ([0, 0, 2, 2], [0, 1, 0, 1])
+    with pytest.raises(IndexError, match="no such member"):
+        run.keys()
+    with pytest.raises(ValueError, match="a shard and a page"):
+        run.read([], [], 1, 1)
+    for index in -1, 140:
+        with pytest.raises(IndexError, match="out of range"):
+            _native.ShardRun(starts, np.array([index]), [[1]], 0)
 
 
 @pytest.mark.parametrize("fields", [("cls", "jpg"), ("jpg", "txt", "cls"), {"image": "jpg", "other": "bin"}], ids=str)
@@ -141,8 +161,8 @@ def test_a_damaged_page_touches_no_wrong_memory(shards):
         damaged = np.frombuffer(page, np.uint8)[: rng.choice([rng.integers(450), len(page)], p=[0.1, 0.9])].copy()
         for place in rng.choice([*range(4, 12), *range(264, 440)], 2):
             damaged[place : place + 1] = rng.choice([0, 1, 2, 128, 255])
-        placed, zero = np.zeros((1, 2, 5), np.int64), np.zeros(1, np.int64)
-        data = _native.read_members([shard], zero, [damaged.tobytes()], codes, 1 << 20, 1 << 14, placed, zero.copy())
-        declined += data is None
-        assert data is None or data[placed[0, 0, 1] :].tobytes().startswith(jpeg(0))
+        run = _native.ShardRun(samples.starts, np.zeros(1, np.int64), codes, 0)
+        is_read = run.read([shard], [damaged.tobytes()], 1 << 20, 1 << 14)
+        declined += not is_read
+        assert not is_read or run.data()[run.image_place(0)[2] :].tobytes().startswith(jpeg(0))
     assert 500 < declined < 1900

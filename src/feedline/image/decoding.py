@@ -12,9 +12,9 @@ import os
 import re
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,9 @@ from PIL.ExifTags import Base as Tag
 from feedline.errors import warn
 from feedline.util.formats import BEGINNING_BYTES, format_of
 from feedline.util.timing import DECODE, spent_on
+
+if TYPE_CHECKING:
+    from feedline._native import ShardRun
 
 MOST_FILE_BYTES = 1 << 30
 _NO_PIXEL_LIMIT = 2**63
@@ -73,7 +76,18 @@ class Paths:
         return os.fsdecode(self.prefix + self.names[self.offsets[index] : self.offsets[index + 1]])
 
 
-Files = Paths | list[InMemory]
+@dataclass(slots=True)
+class InRun:
+    """Image files that the extension has read and holds. An object is made for one only if Python needs it."""
+
+    run: "ShardRun"
+    file_of: Callable[["ShardRun", int], InMemory]
+
+    def __getitem__(self, index: int) -> InMemory:
+        return self.file_of(self.run, index)
+
+
+Files = Paths | InRun | list[InMemory]
 
 
 Pixels = NDArray[np.uint8]  # The shape is (height, width, channels), with 1 or 3 channels.

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from feedline.errors import SampleError
-from feedline.image.decoding import File, Files, InMemory, Paths, most_pixels, open_rgb, to_image, to_pixels
+from feedline.image.decoding import File, Files, InMemory, InRun, Paths, most_pixels, open_rgb, to_image, to_pixels
 from feedline.image.extension import native_missing
 from feedline.image.recipe import CenterCrop, Crop, Edit, Geometry, Mirror, Pad, Resize, resolve
 from feedline.image.seek_cache import SeekStore
@@ -71,6 +71,8 @@ class Renderer:
                 rest = keys, out, rows, done, sample, *self._decode_options()
                 if isinstance(paths, Paths):
                     sample = self._pipeline.files(paths.prefix, paths.names, paths.offsets, indices, *rest)
+                elif isinstance(paths, InRun):
+                    sample = self._pipeline.in_run(paths.run, indices, *rest)
                 else:
                     sample = self._pipeline.in_memory([paths[index] for index in indices.tolist()], *rest)
                 note_native(*self._take_costs())

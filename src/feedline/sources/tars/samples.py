@@ -83,12 +83,9 @@ class Samples:
         shard = bisect.bisect_right(self._starts, sample) - 1
         return shard, sample - self._starts[shard]
 
-    def locate_all(self, samples: Indices) -> tuple[list[int], Indices]:
-        shards = self._start_array.searchsorted(samples, "right") - 1
-        return shards.tolist(), samples - self._start_array[shards]
-
     @cached_property
-    def _start_array(self) -> Indices:
+    def starts(self) -> Indices:
+        """The first sample of each shard, and then the count of all."""
         return np.array(self._starts, np.int64)
 
     def prepare(self, samples: Iterable[int]) -> None:
