@@ -145,6 +145,11 @@ def _open_image(file: InMemory) -> Any:
         return open_rgb(file)
 
 
+@functools.lru_cache
+def _positions(count: int) -> Indices:
+    return np.arange(count, dtype=np.int64)
+
+
 def index_of(tars: Tars) -> Index:
     return tars._samples.index
 
@@ -254,9 +259,13 @@ class TarImageReader(EncodedImageReader, TarReader):
         if self._cached or (contents := self._runs.read(run.indices, run.current, self.name)) is None:
             self._fill_one_by_one(run)
             return
+        # For so few rows, a loop holds the GIL for less time than NumPy's indexing by an array does.
+        rows = run.rows.tolist()
         for field, values in contents.values.items():
-            run.columns[self._columns[field]][run.rows] = values
-        self._render_images(run, lambda indices: (contents.images, np.arange(len(indices), dtype=np.int64)))
+            column = run.columns[self._columns[field]]
+            for row, value in zip(rows, values, strict=True):
+                column[row] = value
+        self._render_images(run, lambda indices: (contents.images, _positions(len(indices))))
 
     def _fill_one_by_one(self, run: Run) -> None:
         samples, current, choices, indices = self._samples, run.current, self._fields.choices, run.indices.tolist()

@@ -18,6 +18,13 @@ if TYPE_CHECKING:
     from feedline._native import Shard, ShardRun
 
 
+@functools.cache
+def _run_class() -> "type[ShardRun]":
+    from feedline._native import ShardRun
+
+    return ShardRun
+
+
 class RunContents(NamedTuple):
     images: Files
     values: dict[int, Any]  # Each field but the image has a value for every sample.
@@ -41,9 +48,7 @@ class RunReader:
         samples = self._samples
         if samples.is_remote or is_reading_ahead() or native_missing():
             return None
-        from feedline._native import ShardRun
-
-        run, pages = ShardRun(samples.starts, indices, self._codes, self._image), list[bytes]()
+        run, pages = _run_class()(samples.starts, indices, self._codes, self._image), list[bytes]()
         shards = run.shards
         current.name = lambda: name_of(int(indices[min(len(pages), len(indices) - 1)]))
         pages.extend(map(samples.index.page, shards, run.pages))
