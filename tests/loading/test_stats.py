@@ -10,6 +10,8 @@ from support.common import augment, picture, write_folder
 from torchvision import transforms as T
 
 import feedline
+from feedline.image.rendering import decodes_natively
+from feedline.image.seek_cache import SeekStore
 from feedline.loading import iterator
 from feedline.util import timing
 
@@ -79,6 +81,7 @@ def test_only_what_was_handed_over_counts(takes):
 def test_jpegs_report_each_stage_and_the_index(tmp_path, options):
     source = feedline.ImageFolder(write_folder(tmp_path, 4, (256, 256)), augment())
     assert stats_after(source, 2, **options)["index_hit_rate"] == 0
+    assert decodes_natively(source.samples[0][0], SeekStore.of("elsewhere"))  # This miss is not the loader's.
     stats = stats_after(source, 2, epochs=2, **options)
     assert stats["index_hit_rate"] == 1
     assert min(stats["read_seconds"], stats["decode_seconds"], stats["transform_seconds"], stats["wait_seconds"]) > 0

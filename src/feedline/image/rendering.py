@@ -69,6 +69,7 @@ class Renderer:
         while sample < len(indices):
             if self._pipeline:
                 rest = keys, out, rows, done, sample, *self._decode_options()
+                self._take_costs()  # What this thread decoded elsewhere, or before a fork, must not count.
                 if isinstance(paths, Paths):
                     sample = self._pipeline.files(paths.prefix, paths.names, paths.offsets, indices, *rest)
                 elif isinstance(paths, InRun):
@@ -107,6 +108,7 @@ class Renderer:
         with blaming(path):
             result = None
             if self._pipeline:
+                self._take_costs()
                 if isinstance(path, InMemory):
                     result = self._pipeline.one_in_memory(path, key, *self._decode_options())
                 else:
