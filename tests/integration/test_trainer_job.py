@@ -34,7 +34,9 @@ def test_two_ranks_train_resume_and_predict_as_one_does(tmp_path):
 
     expected = {count: predict(count, tmp_path / "scratch", transformers.Trainer) for count in EVALUATED}
     for seen in ranks:
-        for count, (loss, targets, logits, labels) in [*seen["predicted"].items(), (7, seen["predicted by peers"])]:
+        assert seen["outputs"] == [list(range(7)), list(range(0, 14, 2))]
+        results = [*seen["predicted"].items(), *seen["as objects"].items(), (7, seen["predicted by peers"])]
+        for count, (loss, targets, logits, labels) in results:
             assert (loss, targets) == (pytest.approx(expected[count][0], rel=1e-6), expected[count][1])
             np.testing.assert_allclose(logits, expected[count][2], atol=1e-6)
             np.testing.assert_array_equal(labels, expected[count][3])

@@ -1,8 +1,9 @@
 """The loaders that a `Trainer` iterates over, and the gathering of an evaluation's results."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderStateMixin
@@ -74,11 +75,13 @@ class EvaluationLoader(TrainerLoader, DataLoaderStateMixin):  # type: ignore[mis
     def gather(self, accelerator: Accelerator, as_objects: bool, results: Any) -> Any:
         """Join all ranks' results for the latest step, in the dataset's order."""
 
-        def gather_tensor(tensor: torch.Tensor) -> torch.Tensor:
+        def counted(tensor: torch.Tensor) -> torch.Tensor:
             rows = tensor if tensor.ndim else tensor[None]
             # The loss comes repeated for a full batch. A tensor of another length may have no row for each sample.
-            if len(rows) == self.batch_size or not self._counted:
-                rows = rows[: self._counted]
+            return rows[: self._counted] if len(rows) == self.batch_size or not self._counted else rows
+
+        def gather_tensor(tensor: torch.Tensor) -> torch.Tensor:
+            rows = counted(tensor)
             counts = accelerator.gather(torch.tensor([len(rows)], device=rows.device)).tolist()
             padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
             shares = accelerator.gather(padded).tensor_split(len(counts))
@@ -86,9 +89,24 @@ class EvaluationLoader(TrainerLoader, DataLoaderStateMixin):  # type: ignore[mis
 
         if not as_objects and _has_only_tensors(results):
             return recursively_apply(gather_tensor, results)
-        is_loss = isinstance(results, torch.Tensor) and len(results) == self.batch_size
-        own = results[: self._counted] if is_loss else results if self._counted else []
-        return gather_object(own)
+        own = counted(results) if isinstance(results, torch.Tensor) else results
+        return _joined(gather_object([own] if self._counted else []), accelerator.device)
+
+
+def _joined(parts: list[Any], device: torch.device) -> Any:
+    """Join the ranks' results. A tuple or a dict holds several outputs, and a list one item for each sample."""
+    first = parts[0]
+    if isinstance(first, tuple):
+        return tuple(_joined(list(each), device) for each in zip(*parts, strict=True))
+    if isinstance(first, Mapping):
+        return {name: _joined([part[name] for part in parts], device) for name in first}
+    if isinstance(first, torch.Tensor) and all(part.shape[1:] == first.shape[1:] for part in parts):
+        return torch.cat([torch.atleast_1d(part).to(device) for part in parts])
+    if isinstance(first, np.ndarray) and all(part.shape[1:] == first.shape[1:] for part in parts):
+        return np.concatenate(parts)
+    if isinstance(first, list | torch.Tensor | np.ndarray):
+        return [item for part in parts for item in part]
+    return first if first is None or len(parts) == 1 else parts
 
 
 def _has_only_tensors(results: Any) -> bool:

@@ -9,7 +9,7 @@ import torch
 import transformers
 from support.common import TESTS
 from support.docs import examples
-from support.trainers import Draws, predict, table, train
+from support.trainers import Draws, arguments, predict, table, train
 
 import feedline
 from feedline.transformers import Trainer
@@ -25,6 +25,16 @@ class TensorParallel(Trainer):
 class StockOverLoader(transformers.Trainer):
     def get_test_dataloader(self, dataset):
         return feedline.Loader(dataset, 3, collate_fn=self.data_collator, num_workers=0)
+
+
+class TwoOutputs(torch.nn.Linear):
+    def forward(self, number):
+        return {"once": number, "twice": 2 * number}
+
+
+def two_outputs(folder):
+    trainer = Trainer(TwoOutputs(1, 1), arguments(folder, per_device_eval_batch_size=3, eval_use_gather_object=True))
+    return [output.tolist() for output in trainer.predict([{"number": number} for number in range(7)]).predictions]
 
 
 def rates_in_the_guide(folder):
@@ -45,6 +55,8 @@ if __name__ == "__main__":
         "grouped": train(table(40), folder / "grouped", 2, 2, train_sampling_strategy="group_by_length"),
         "peers": train(Draws(22), folder / "scratch", 4, 2, kind=TensorParallel, save_strategy="no"),
         "predicted": {count: predict(count, folder / "scratch") for count in EVALUATED},
+        "as objects": {count: predict(count, folder / "scratch", eval_use_gather_object=True) for count in EVALUATED},
+        "outputs": two_outputs(folder / "scratch"),
         "predicted by peers": predict(7, folder / "scratch", TensorParallel),
     }
     with pytest.raises(feedline.ConfigError, match=r"wrong order; use feedline\.transformers\.Trainer"):
