@@ -7,6 +7,7 @@ import unicodedata
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -332,6 +333,13 @@ def test_a_name_with_spaces_may_stand_in_any_column(form):
     touch("gaps", "b 2.jpg", "2.jpg", "x y/c  d.jpg")
     content = "\n".join(form.format(*row) for row in [("b 2.jpg", 4), ("2.jpg", 5), ("x y/c  d.jpg", 6)])
     assert load(content, "gaps", label_column=form.split().index("{1}")).targets == [5, 4, 6]
+
+
+def test_a_frame_of_labels_is_refused_by_its_type():
+    frame = pd.DataFrame(EXPECTED.items(), columns=["file", "label"])
+    with pytest.raises(ConfigError, match=r"labels= is a DataFrame; .*dict\(zip"):
+        ImageFolder("val", labels=frame)
+    assert named(ImageFolder("val", labels=dict(zip(frame.file, frame.label, strict=True)))) == EXPECTED
 
 
 def test_a_named_column_is_never_taken_for_the_names():

@@ -10,12 +10,13 @@ import pytest
 import torch
 from PIL import Image
 from support.common import augment, picture, rows
+from support.parquet import write_parquet
 from support.shards import jpeg, photo_members, tar_bytes, write_tar
 from support.storage_servers import FaultyServer
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from feedline import ConfigError, FeedlineWarning, Loader, SampleError, Tars
+from feedline import ConfigError, FeedlineWarning, Loader, Parquet, SampleError, Tars
 
 
 def png(array):
@@ -159,7 +160,44 @@ def test_random_geometry_that_leaves_a_mask_behind_is_warned_of(tmp_path):
         with pytest.warns(FeedlineWarning, match="RandomHorizontalFlip.*no longer fit.*sample_transform="):
             Tars(path, flip, fields=fields)
     Tars(path, flip, fields=("jpg", "txt"))
-    Tars(path, v2.ColorJitter(0.1), sample_transform=flip)
+    Tars(path, v2.ColorJitter(0.1), fields=("jpg", "mask.png"), sample_transform=flip)
+
+
+def test_a_sample_transform_that_cannot_move_a_field_is_warned_of(tmp_path):
+    path, flip = shard_of(tmp_path, "jpg mask.npy boxes.json mask.png"), v2.RandomHorizontalFlip()
+    for name in "mask.npy", "boxes.json":
+        with pytest.warns(FeedlineWarning, match=f"RandomHorizontalFlip in sample_transform=.*{name}.*tv_tensors"):
+            Tars(path, fields=("jpg", name), sample_transform=v2.Compose([v2.ToImage(), flip]))
+    Tars(path, fields=("jpg", "mask.png"), sample_transform=flip)
+    Tars(path, fields=("jpg", "mask.npy"), sample_transform=flip, decode={"mask.npy": tv_tensors.Mask})
+    for wrap in dict, v2.Lambda(dict):
+        Tars(path, sample_transform=v2.Compose([wrap, flip]))
+    table = write_parquet(tmp_path / "a.parquet", {"image": [jpeg(0)], "bbox": [[0, 0, 4, 4]]})
+    with pytest.warns(FeedlineWarning, match="RandomHorizontalFlip in sample_transform=.*bbox"):
+        Parquet(table, sample_transform=flip)
+
+
+@pytest.mark.parametrize(
+    "forms", [("images/{}.jpg", "masks/{}.png"), ("{}.jpg", "{}_mask.png"), ("{}.png", "{}_GT.png")], ids=str
+)
+def test_masks_that_become_samples_of_their_own_are_warned_of(tmp_path, forms):
+    alternating = [form.format(number) for number in range(64) for form in forms]
+    for number, names in enumerate([alternating, alternating[::2] + alternating[1::2]]):
+        path = write_tar(tmp_path / f"{number}.tar", dict.fromkeys(names, b"x"))
+        with pytest.warns(FeedlineWarning, match=f"{forms[1].format('[0-9]+')}' seem to be masks.*1.mask.png"):
+            Tars(path)
+        assert len(Tars(path, fields="jpg;png")) == 128
+
+
+@pytest.mark.parametrize("folders", [["with_mask", "without_mask"], ["ski_mask", *"abcdefg"], ["segway", "cat"]])
+def test_photos_of_masks_are_no_masks(tmp_path, folders):
+    names = [f"{folder}/{number}.jpg" for folder in folders for number in range(8)]
+    assert len(Tars(write_tar(tmp_path / "0.tar", dict.fromkeys(names, b"x")))) == len(names)
+
+
+def test_names_with_dots_of_their_own_get_a_remedy(tmp_path):
+    with pytest.raises(ConfigError, match="need other names, such as cat_1"):
+        Tars(write_tar(tmp_path / "0.tar", {f"{name}.{at}.jpg": b"x" for at, name in enumerate(["cat", "dog", "eel"])}))
 
 
 # Values

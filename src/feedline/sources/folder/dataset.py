@@ -66,7 +66,10 @@ class ImageFolder(Source):
         self.target_transform = target_transform
         self.exif = bool(exif)
         if not isinstance(labels, str | os.PathLike | Mapping | None):
-            raise ConfigError(f"labels={labels!r:.80} names no files; pass a path, or a mapping from name to label.")
+            raise ConfigError(
+                f"labels= is a {type(labels).__name__}; pass a path, or a mapping from name to label, such as "
+                "dict(zip(names, labels))."
+            )
         if label_column is not None and (labels is None or isinstance(labels, Mapping)):
             raise ConfigError(f"label_column={label_column!r:.80} needs a label file; pass its path as labels=.")
         if not isinstance(label_column, str | None):

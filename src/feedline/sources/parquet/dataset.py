@@ -23,7 +23,7 @@ from feedline.sources.images import EncodedImageReader
 from feedline.sources.parquet.faults import NoRows
 from feedline.sources.protocol import Field, Layout, LocalFinder, RangeFinder, Reader, Run, Source, digest
 from feedline.sources.tars.index import find_shards, seek_namespace
-from feedline.sources.tars.masks import as_mask, refers_to_places, warn_if_moved_alone
+from feedline.sources.tars.masks import as_mask, refers_to_places, warn_if_moved_alone, warn_if_unwrapped
 from feedline.storage import Storage
 from feedline.util.threads import cached_property
 from feedline.util.timing import READ, TRANSFORM, spent_on
@@ -76,6 +76,7 @@ class Parquet(Source):
         if columns.image_column is not None:
             beside = [name for name in columns.others if name in columns.images or refers_to_places(name)]
             warn_if_moved_alone(columns.image_column, beside, transform)
+            warn_if_unwrapped([name for name in beside if name not in columns.images], sample_transform)
 
     @property
     def classes(self) -> list[str]:

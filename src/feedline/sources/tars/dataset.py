@@ -23,7 +23,7 @@ from feedline.sources.tars.default_fields import default_fields
 from feedline.sources.tars.fields import Choice, Decoder, Fields
 from feedline.sources.tars.format import NO_VALUE, PAGE_SAMPLES, kind_of, values_in
 from feedline.sources.tars.index import Index, OwnIndex, find_shards
-from feedline.sources.tars.masks import warn_if_left_behind, with_masks
+from feedline.sources.tars.masks import warn_if_left_behind, warn_if_masks_are_samples, with_masks
 from feedline.sources.tars.published import PublishedIndex
 from feedline.sources.tars.runs import RunReader
 from feedline.sources.tars.samples import Samples, Span
@@ -80,7 +80,9 @@ class Tars(Source):
             )
         self._first = next(summary for summary in summaries if summary.samples)
         self._fields = (chosen or default_fields(summaries)).decoded_by({} if decode is None else decode)
-        warn_if_left_behind(self._fields, transform)
+        warn_if_left_behind(self._fields, transform, sample_transform)
+        if chosen is None:
+            warn_if_masks_are_samples(self._samples, self._fields)
 
     @cached_property
     def targets(self) -> Indices:

@@ -31,7 +31,8 @@ def default_fields(summaries: Sequence[Summary]) -> Fields:
     if not choices or 2 * lacking.total() > total:
         raise ConfigError(
             f"The samples of these shards have different members: {_described(sets)}. Pass fields= to say which to "
-            "read, with alternatives as in 'jpg;png'. A sample's key ends at the first dot of a member's base name."
+            "read, with alternatives as in 'jpg;png'. A sample's key ends at the first dot of a member's base name, so "
+            "files such as cat.1.jpg need other names, such as cat_1.jpg."
         )
     doubts = []
     if lacking:
