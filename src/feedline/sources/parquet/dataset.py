@@ -338,6 +338,11 @@ class ParquetImageReader(EncodedImageReader, ParquetReader):
     def file_name(self, index: int) -> object:
         return self._rows.index.describe(index)
 
+    def _local_path(self, index: int) -> str | None:
+        rows = self._rows
+        file = rows.files[rows.index.column("file")[rows.index.locate(index)[0]]]
+        return None if file.is_remote else file.url
+
     def _usual_bytes_unless_jpeg(self) -> int | None:
         with contextlib.suppress(FeedlineError):  # The error is raised again when the sample is read.
             size: int = self.dataset._sample_bytes()

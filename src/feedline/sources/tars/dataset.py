@@ -340,7 +340,7 @@ class TarImageReader(EncodedImageReader, TarReader):
         return None if has_jpeg else self.dataset._sample_bytes()
 
     def _local_path(self, index: int) -> str | None:
-        shard = self._samples.shards[self._samples.span(index, self._fields.choices).shard]
+        shard = self._samples.shards[self._samples.locate(index)[0]]
         return None if shard.is_remote else shard.url
 
     def _contents(self) -> Any:
