@@ -33,3 +33,10 @@ def test_natively_filled_dicts_reach_the_model_by_its_own_names(tmp_path):
     assert result.label_ids.tolist() == list(range(5))
     expected = torch.stack([source[index]["pixel_values"].mean((1, 2)) for index in range(5)])
     torch.testing.assert_close(torch.from_numpy(result.predictions), expected)
+
+
+def test_a_list_of_token_fields_is_refused_with_the_dict_to_write(tmp_path):
+    path = write_parquet(tmp_path / "a.parquet", {"input_ids": [[1, 2]] * 2, "attention_mask": [[1, 1]] * 2})
+    source = feedline.Parquet(path, fields=["input_ids", "attention_mask"])
+    with pytest.raises(feedline.ConfigError, match="'input_ids': 'input_ids', 'attention_mask': 'attention_mask'"):
+        feedline.transformers.Trainer(Classifier(), arguments(tmp_path)).predict(source)

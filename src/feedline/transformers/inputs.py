@@ -15,6 +15,7 @@ from feedline.sources.adapters import check_dataset, reader_for
 from feedline.sources.combining import leaves_of
 from feedline.sources.growing import GrowingSource
 from feedline.sources.mixtures import pool_of
+from feedline.sources.parquet import ParquetReader
 from feedline.sources.protocol import filler_of
 from feedline.sources.text.dataset import DocumentReader, WindowReader
 from feedline.sources.text.packed import Packed
@@ -85,6 +86,13 @@ def model_inputs(dataset: Any, collator: Collator, filtering: Collator, model: M
         _check_model_for_packing(model)
         # Packed rows are complete. Padding them would add a mask, and removing columns could take their positions.
         return ModelInputs(None if is_default else collator, partial(_kept_apart, model))
+    if is_default or type(collator).__module__.startswith("transformers."):
+        for leaf in leaves:
+            if isinstance(leaf, ParquetReader) and (fields := leaf.unnamed_token_fields()):
+                raise ConfigError(
+                    f"fields={fields} gives tuples, and the collator finds its inputs by name; pass "
+                    f"fields={dict(zip(fields, fields, strict=True))}."
+                )
     if not is_default:
         return ModelInputs(filtering, _unchanged)
     if any(isinstance(leaf, DocumentReader) for leaf in leaves):

@@ -22,6 +22,7 @@ from feedline.sampling.segments import SegmentLanes
 from feedline.sources.images import EncodedImageReader
 from feedline.sources.parquet.faults import NoRows
 from feedline.sources.protocol import Field, Layout, LocalFinder, RangeFinder, Reader, Run, Source, digest
+from feedline.sources.splits import warn_of_joined_splits
 from feedline.sources.tars.index import find_shards, seek_namespace
 from feedline.sources.tars.masks import as_mask, refers_to_places, warn_if_moved_alone, warn_if_unwrapped
 from feedline.storage import Storage
@@ -73,6 +74,7 @@ class Parquet(Source):
         self._rows = ParquetRows(footers, columns)
         if not self._rows:
             raise NoRows(f"There are no rows in {len(files):,} Parquet file(s), starting with {files[0].url}.")
+        warn_of_joined_splits(files)
         if columns.image_column is not None:
             beside = [name for name in columns.others if name in columns.images or refers_to_places(name)]
             warn_if_moved_alone(columns.image_column, beside, transform)
@@ -232,6 +234,12 @@ class ParquetReader(Reader):
     def document(self, index: int, key: int) -> Any:
         """Read a sample for `Packed`, which has no use for Python's lists."""
         return self._columns.pack(self._rows.arrays(index)) if self._is_as_stored else self.sample(index, key)
+
+    def unnamed_token_fields(self) -> list[str]:
+        """Return the fields if a list of them has made tuples of `input_ids` and others, and else nothing."""
+        columns = self._columns
+        is_tuple = self._is_as_stored and columns.names is None and not columns.bare
+        return columns.sources if is_tuple and "input_ids" in columns.sources else []
 
     def _token_column(self) -> str | None:
         columns = self._columns

@@ -4,7 +4,6 @@ import bisect
 import contextlib
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -12,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.errors import ConfigError, warn
+from feedline.errors import ConfigError
 from feedline.sources.protocol import digest
+from feedline.sources.splits import warn_of_joined_splits
 from feedline.sources.text.formats import TOKEN_SUFFIXES, TokenFile, open_token_file
 from feedline.sources.text.samples import IGNORED
 from feedline.storage import ByteRanges, Storage, StoredObject, shown
@@ -46,7 +46,7 @@ class TokenFiles:
         self.tokens = self.starts[-1]
         self.has_loss_masks = any(file.loss_mask for file in self.files)
         self.fingerprint = digest(*(file.fingerprint for file in self.files))
-        _warn_of_joined_splits(found)
+        warn_of_joined_splits(found)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """Return these tokens in their stored dtype, or as int64 if they span files."""
@@ -171,13 +171,3 @@ def _token_files_among(listed: list[StoredObject], beside: Callable[..., StoredO
     if not found:
         raise ConfigError(f"{listed[0].url} describes a token file; pass that file itself.")
     return found
-
-
-def _warn_of_joined_splits(found: list[StoredObject]) -> None:
-    names = [os.path.basename(each.url) for each in found]
-    training, held_out = (
-        next(filter(re.compile(rf"(?<![a-z])({words})(?![a-z])").search, names), None)
-        for words in ("train", "val|valid|validation|test")
-    )
-    if training and held_out and training != held_out:
-        warn(f"{training} and {held_out} are read as one dataset; to keep them apart, give each a pattern of its own.")
