@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,13 @@ def cache(tmp_path_factory, monkeypatch):
     path = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("FEEDLINE_CACHE", str(path))
     return path
+
+
+@pytest.fixture(autouse=True)
+def forget_earlier_loaders():
+    """Equal loaders of different tests are not one loader that a script builds again and again."""
+    if repetition := sys.modules.get("feedline.loading.repetition"):
+        repetition._builds.clear()
 
 
 @pytest.fixture(scope="session")

@@ -82,7 +82,7 @@ def check(data, scratch):
 def _check_documents(path, arguments):
     source = Tokens(path, **arguments)
     reader = reader_for(source)
-    found = [reader.tokens(index) for index in range(len(source))]
+    found = [source._document(index) for index in range(len(source))]
     assert b"".join(each.tobytes() for each in found) == _BARE
     assert reader.lengths().tolist() == list(map(len, found))
     positions = [position for each in found for position in range(len(each))]

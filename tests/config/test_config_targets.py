@@ -11,7 +11,9 @@ from omegaconf import DictConfig, OmegaConf
 from support.arrays import write_mnist
 from support.common import ids, listed, method_of, rows
 from support.config_targets import Engine, Numbers
+from support.parquet import write_parquet
 from support.shards import write_shards
+from support.tokens import documents, write_megatron
 
 import feedline
 import feedline.lightning
@@ -86,6 +88,7 @@ def test_dataloader_and_creators_become_loaders_with_their_defaults():
     assert listed(feedline.from_config(wrapper)) == listed(ids(12, 5))
 
 
+@pytest.mark.filterwarnings("ignore:This loader has been built")
 def test_the_source_is_a_dataset_a_config_or_a_creator():
     wrapped = node("gravitorch.creators.dataset.DatasetCreator", dataset=NUMBERS, cache=True)
     for source in Numbers(), NUMBERS, CREATOR, objectory.factory(**CREATOR), wrapped:
@@ -170,6 +173,8 @@ def cases(folder, tmp_path_factory):
     images = {"root": str(folder), "transform": compose("")}
     fake = {"length": 9, "shape": [3, 8, 8], "num_classes": 29, "seed": 1}
     shards = write_shards(root / "shards")
+    tokens = str(write_megatron(root / "text", documents(9)))
+    table = write_parquet(root / "rows.parquet", {"x": [0.5, 1.5, 2.5], "y": [1, 2, 3]})
     mixup = {"cutmix_minmax": [0.2, 0.8], "num_classes": 29}
     return {
         "feedline.Arrays": {"_args_": [[[1.0, 2.0], [3.0, 4.0]], [0, 1]]},
@@ -182,6 +187,9 @@ def cases(folder, tmp_path_factory):
         "feedline.MNIST": {"root": str(write_mnist(root)), "transform": compose("")},
         "feedline.Mix": {"sources": [node("feedline.Fake", **fake | {"seed": n}) for n in (1, 2)], "weights": [1, 3]},
         "feedline.Mixup": mixup,
+        "feedline.Packed": {"source": node("feedline.Tokens", pattern=[tokens]), "length": 32},
+        "feedline.Parquet": {"pattern": [str(table)], "fields": ["y", "x"]},
+        "feedline.Tokens": {"pattern": [tokens], "seq_len": 8, "positions": True},
         "feedline.Weighted": {"source": node("feedline.Fake", **fake), "weights": [0, 1, 2.5] * 3},
         "feedline.Tars": {"pattern": [shards], "transform": compose(""), "fields": ["jpg;png", "cls"]},
         "feedline.Topology": {"rank": 1, "world_size": 2},

@@ -340,6 +340,7 @@ def small_pngs(tmp_path_factory):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Two loaders .* side by side")
 def test_many_small_files_for_pillow_go_to_processes_and_give_the_same_batches(small_pngs, make, options):
     threaded, forked = (Loader(make(small_pngs), 50, True, num_workers=count, **options) for count in (1, 2))
     with threaded, forked:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from support.common import ids, interleave, listed, on_ranks
 
 import feedline
-from feedline.sampling import plan
+from feedline.sampling import order, plan
 from feedline.sampling.order import Order
 
 
@@ -46,7 +46,7 @@ def test_from_any_position_all_ranks_step_together_and_follow_the_tail_rule(leng
 
 def test_steps_do_not_depend_on_how_many_are_computed_at_a_time(monkeypatch):
     whole = shares(50, 3, 4, shuffle=True)
-    monkeypatch.setattr(plan, "_CHUNK_SAMPLES", 9)
+    monkeypatch.setattr(order, "_CHUNK_SAMPLES", 9)
     assert shares(50, 3, 4, shuffle=True) == whole
 
 

@@ -99,8 +99,8 @@ def started(monkeypatch):
     return begun
 
 
-def test_the_next_epoch_is_started_before_it_is_asked_for_and_not_again(folder, started):
-    with feedline.Loader(feedline.ImageFolder(folder, augment()), 10, True, num_workers=1) as loader:
+def test_the_next_epoch_is_started_before_it_is_asked_for_and_not_again(started):
+    with feedline.Loader(feedline.Fake(29, (3, 512, 512)), 10, True, num_workers=1) as loader:
         list(loader)
         assert eventually(lambda: (1, 10) in started)
         assert loader.state_dict()["epoch"] == 0

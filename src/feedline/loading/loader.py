@@ -327,7 +327,8 @@ class Loader(Generic[_Sample]):
             why_off()  # This runs the trials of lazy images here, so that forked workers need not repeat them.
         new_pass = Pass(self._cursor, in_for_loop)
         doubts = warnings_for(setup, new_pass.position, self._cursor.restarts)
-        for topic, message in (*ignored, *doubts, *repetition.repeats_of(self, setup, new_pass)):
+        repeats = repetition.repeats_of(self, setup, new_pass, self._sharding.topology())
+        for topic, message in (*ignored, *doubts, *repeats):
             setup.work.facts.note(topic, message)
         return setup, new_pass
 

@@ -10,6 +10,7 @@ from feedline.loading.iterator import Setup
 from feedline.loading.position import Pass, Position
 from feedline.loading.stats import Stats
 from feedline.loading.torch_samplers import Listed
+from feedline.ranks.topology import Topology
 from feedline.sampling.order import Order
 
 _BUILDS = 3  # Building a loader twice is a usual way to check that it repeats.
@@ -66,7 +67,7 @@ def check_second_step(setup: Setup, this_pass: Pass) -> None:
         )
 
 
-def repeats_of(loader: Any, setup: Setup, new_pass: Pass) -> Iterator[tuple[str, str]]:
+def repeats_of(loader: Any, setup: Setup, new_pass: Pass, topology: Topology) -> Iterator[tuple[str, str]]:
     """Note that a pass begins, and yield a topic and a message for each warning."""
     plan, work, start, site = setup.plan, setup.work, new_pass.position, _sites.pop(loader, None)
     if not is_random(plan.order) or work.facts.is_stream or plan.order.size < 2:
@@ -80,7 +81,7 @@ def repeats_of(loader: Any, setup: Setup, new_pass: Pass) -> Iterator[tuple[str,
 
     if site is None or start != Position(0):
         return
-    engine = work.workers, work.context, work.is_native, work.persistent_workers
+    engine = work.workers, work.context, work.is_native, work.persistent_workers, topology
     settings = order, plan.batch_size, plan.tail, type(work.dataset).__qualname__, work.reader.fingerprint(), engine
     last, whole = _builds.pop(site, None), plan.sample_count()
     # One that gave a few batches was a look at the data, and one that gave several epochs was a run of its own.
