@@ -79,6 +79,8 @@ def test_examples_run(page, folder, tmp_path, monkeypatch):
     write_mnist("mnist")
     names = {}
     for example in examples(page):
+        if "transformers" in example:
+            pytest.importorskip("transformers", reason="it does not run on the oldest torch")
         exec(example, names)
 
 

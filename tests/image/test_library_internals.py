@@ -54,7 +54,10 @@ def test_torchvisions_preset_has_the_known_class():
     assert from_torchvision.is_preset(models.ResNet18_Weights.IMAGENET1K_V1.transforms())
 
 
-@pytest.mark.parametrize("method", from_torchvision._METHODS)
+OTHER_RELEASES = ("_transform", "_get_params") if hasattr(v2.Transform, "transform") else ("transform", "make_params")
+
+
+@pytest.mark.parametrize("method", [name for name in from_torchvision._METHODS if name not in OTHER_RELEASES])
 def test_torchvision_has_the_methods_whose_replacement_is_noticed(method):
     owners = [each for each in (v2.RandomCrop(4), v2.ColorJitter(), v2.RandAugment()) if hasattr(each, method)]
     assert owners

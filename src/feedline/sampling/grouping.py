@@ -62,4 +62,4 @@ class GroupedOrder(Order):
         # Ranks take turns within a sorted batch, so their loads are even. Reversing some keeps rank 0 from leading.
         backwards = words(derive(key, "direction"), np.arange(count)) % np.uint64(2) == 1
         batches[backwards] = batches[backwards, ::-1]
-        return indices[np.concatenate([batches.ravel(), np.sort(places[gap : gap + rest])])]
+        return indices.take(np.concatenate([batches.ravel(), np.sort(places[gap : gap + rest])]))

@@ -68,7 +68,7 @@ class EpochSeeds:
                         weakref.finalize(dataset, _last_seeded.pop, id(dataset), None)
                     _last_seeded[id(dataset)] = arguments
         for join in self.joins:
-            join.cumulative_sizes = join.cumsum(join.datasets)
+            join.cumulative_sizes = join.cumsum(join.datasets)  # type: ignore[no-untyped-call]
 
 
 def dataset_with_state(dataset: Any) -> str:

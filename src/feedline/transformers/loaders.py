@@ -101,7 +101,7 @@ def _joined(parts: list[Any], device: torch.device) -> Any:
     if isinstance(first, Mapping):
         return {name: _joined([part[name] for part in parts], device) for name in first}
     if isinstance(first, torch.Tensor) and all(part.shape[1:] == first.shape[1:] for part in parts):
-        return torch.cat([torch.atleast_1d(part).to(device) for part in parts])
+        return torch.cat([(part if part.ndim else part[None]).to(device) for part in parts])
     if isinstance(first, np.ndarray) and all(part.shape[1:] == first.shape[1:] for part in parts):
         return np.concatenate(parts)
     if isinstance(first, list | torch.Tensor | np.ndarray):

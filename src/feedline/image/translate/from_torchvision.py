@@ -39,6 +39,7 @@ POINTWISE = (
 # A transform no longer does what its class says if one of these is replaced on the object.
 _METHODS = (
     *("forward", "transform", "get_params", "make_params"),
+    *("_transform", "_get_params"),  # Before torchvision 0.21, v2 had these for `transform` and `make_params`.
     *("_generate_value", "_get_random_item", "_apply_image_or_video_transform"),
 )
 _POLICIES = (
