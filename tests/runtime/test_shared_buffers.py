@@ -13,6 +13,7 @@ import pytest
 import torch
 from support.forked import Forked
 from support.user_code import Calls
+from torch.multiprocessing.reductions import shared_cache
 from torch.utils.data import DataLoader, default_collate
 from torchvision import tv_tensors
 
@@ -93,6 +94,7 @@ def test_whatever_outlives_a_batch_keeps_its_memory(link, keep):
         link.filled(2)
     assert (kept == 1).all()
     del kept
+    shared_cache.free_dead_references()  # On torch 2.4, this cache holds on to what went through a queue.
     assert not link.shared.file.is_leased(0)
 
 
