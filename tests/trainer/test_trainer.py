@@ -189,6 +189,25 @@ def test_metrics_by_batch_learn_which_is_the_last(tmp_path):
     assert calls[-1] == ([0, 1], True)
 
 
+def test_lists_of_labels_are_refused_where_the_ranks_would_wait_for_each_other(tmp_path, monkeypatch):
+    class Detector(torch.nn.Linear):
+        def forward(self, pixels, labels):
+            return {"loss": pixels.mean(), "logits": pixels}
+
+    def collate(samples):
+        return {"pixels": torch.ones(len(samples), 1), "labels": [{"boxes": torch.ones(1, 4)} for _ in samples]}
+
+    def evaluate(count, **options):
+        settings = arguments(tmp_path, per_device_eval_batch_size=2, eval_do_concat_batches=False, **options)
+        return Trainer(Detector(1, 1), settings, collate, compute_metrics=lambda _: {}).evaluate(sentences(count))
+
+    assert evaluate(7)["eval_loss"] == 1
+    monkeypatch.setattr("feedline.transformers.trainer.Topology", lambda *_, **peers: feedline.Topology(0, 2, **peers))
+    with pytest.raises(feedline.ConfigError, match=r"7 samples do not fill global batches of 4.*prediction_loss_only"):
+        evaluate(7)
+    assert evaluate(8)["eval_loss"] == evaluate(7, prediction_loss_only=True)["eval_loss"] == 1
+
+
 def first_batch(model, dataset, tmp_path, **options):
     trainer = Trainer(model, arguments(tmp_path, max_steps=1), train_dataset=dataset, **options)
     batch = next(iter(trainer.get_train_dataloader()))

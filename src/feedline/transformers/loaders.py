@@ -10,6 +10,7 @@ from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
 from accelerate.utils import gather_object, recursively_apply
 
+from feedline.errors import ConfigError
 from feedline.loading.hooks import plan_of, silence
 from feedline.loading.loader import Loader
 from feedline.ranks.topology import Topology
@@ -71,6 +72,18 @@ class EvaluationLoader(TrainerLoader, DataLoaderStateMixin):  # type: ignore[mis
 
     def _plan(self) -> Plan:
         return WholeBatchPlan(**vars(super()._plan()))
+
+    def check_labels(self, labels: Any) -> None:
+        """The trainer pads each tensor across the ranks in turn, so it would hang on lists of unequal length."""
+        if not any(isinstance(each, list) for each in (labels if isinstance(labels, tuple) else [labels])):
+            return
+        plan = plan_of(self)
+        if plan.ranks > 1 and plan.batch_size > 1 and plan.order.length % plan.global_batch_size:
+            raise ConfigError(
+                f"Labels that are a list cannot be gathered from {plan.ranks} ranks, since {plan.order.length:,} "
+                f"samples do not fill global batches of {plan.global_batch_size}; set prediction_loss_only=True, or "
+                "evaluate in one process."
+            )
 
     def gather(self, accelerator: Accelerator, as_objects: bool, results: Any) -> Any:
         """Join all ranks' results for the latest step, in the dataset's order."""

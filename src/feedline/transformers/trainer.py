@@ -72,7 +72,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._resumed_length: int | None = None  # Another global batch can shorten the epoch that is resumed.
         self._step_starts: dict[int, Position] = {}  # This has the latest step whose batches were fetched.
         self._kept_evaluations: dict[str, tuple[Any, EvaluationLoader]] = {}
-        self._is_evaluating = False
+        self._evaluation_loader: EvaluationLoader | None = None
         self._warned: set[str] = set()
         super().__init__(*arguments, **options)
 
@@ -252,17 +252,23 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         if not isinstance(dataloader, EvaluationLoader):
             return super().evaluation_loop(dataloader, *arguments, **options)
-        stock_gather, self._is_evaluating = self.gather_function, True
+        stock_gather, self._evaluation_loader = self.gather_function, dataloader
         self.gather_function = partial(dataloader.gather, self.accelerator, self.args.eval_use_gather_object)
         try:
             return super().evaluation_loop(dataloader, *arguments, **options)
         finally:
-            self.gather_function, self._is_evaluating = stock_gather, False
+            self.gather_function, self._evaluation_loader = stock_gather, None
+
+    def prediction_step(self, *arguments: Any, **options: Any) -> Any:
+        loss, logits, labels = super().prediction_step(*arguments, **options)
+        if self._evaluation_loader is not None:
+            self._evaluation_loader.check_labels(labels)
+        return loss, logits, labels
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         """An evaluation's loss is divided by its own batch's targets, so that no other rank's batch enters it."""
         args = self.args
-        if not (self._is_evaluating and args.average_tokens_across_devices and args.world_size > 1):
+        if self._evaluation_loader is None or not args.average_tokens_across_devices or args.world_size == 1:
             return super()._get_num_items_in_batch(batch_samples, device)
         args.average_tokens_across_devices = False
         try:
