@@ -33,6 +33,7 @@ from feedline.sources.folder.dataset import ImageFileReader
 from feedline.sources.images import EncodedImageReader
 from feedline.sources.parquet import Parquet
 from feedline.sources.protocol import Filler, Reader
+from feedline.sources.splits import joined_splits_allowed
 from feedline.sources.tars import Tars
 from feedline.sources.tars.index import OwnIndex, find_shards
 from feedline.storage import Storage, StoredObject
@@ -104,7 +105,8 @@ def _open_sound_shards(bad: list[BadEntry], pattern: str) -> Tars:
     if len(bad) == len(shards):
         raise _NoSoundShard
     sound = [shard.address for shard in shards if not faults[shard]]
-    return Tars(sound if bad else pattern)
+    with joined_splits_allowed():
+        return Tars(sound if bad else pattern)
 
 
 def _open_sound_parquet(bad: list[BadEntry], pattern: str) -> Parquet:

@@ -2,14 +2,13 @@
 
 import contextlib
 import threading
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from feedline.cli import output
 from feedline.errors import FeedlineError
 from feedline.sources.parquet import FILES, BadParquetFile, NoRows, Parquet, rows_of
-from feedline.sources.splits import JOINED
+from feedline.sources.splits import joined_splits_allowed
 from feedline.storage import Storage, StoredObject, shown
 from feedline.util.threads import as_finished
 
@@ -33,14 +32,9 @@ def open_for_batches(pattern: str) -> Parquet:
     return Parquet(pattern, fields=[columns.image_column, *filter(columns.is_label, columns.sources)][:2])
 
 
+@joined_splits_allowed()
 def open_sound_files(pattern: str | Sequence[str]) -> tuple[Parquet | None, list[tuple[str, str]]]:
     """Open the files that agree with the first sound one, and return the URL and the fault of each other."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", f".* {JOINED}")  # Checking all the splits at once is no mistake.
-        return _open_sound_files(pattern)
-
-
-def _open_sound_files(pattern: str | Sequence[str]) -> tuple[Parquet | None, list[tuple[str, str]]]:
     with contextlib.suppress(BadParquetFile):
         return Parquet(pattern), []
     files, first = Storage().expand(pattern, FILES), list[str]()

@@ -1,13 +1,23 @@
 """Notices when one pattern takes in both the training files and those that were held out."""
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 
 from feedline.errors import warn
 from feedline.storage import StoredObject
 
-JOINED = "are read as one dataset"
+_JOINED = "are read as one dataset"
+
+
+@contextlib.contextmanager
+def joined_splits_allowed() -> Iterator[None]:
+    """Checking or indexing all the splits at once is no mistake."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", f".* {_JOINED}")
+        yield
 
 
 def warn_of_joined_splits(files: Sequence[StoredObject]) -> None:
@@ -20,4 +30,4 @@ def warn_of_joined_splits(files: Sequence[StoredObject]) -> None:
     training = next((name for name in names if is_training(name) and not is_held_out(name)), None)
     held_out = next((name for name in names if is_held_out(name) and not is_training(name)), None)
     if training and held_out:
-        warn(f"{training} and {held_out} {JOINED}; to keep them apart, give each a pattern of its own.")
+        warn(f"{training} and {held_out} {_JOINED}; to keep them apart, give each a pattern of its own.")

@@ -263,3 +263,11 @@ def test_of_two_equally_likely_images_the_main_one_is_the_releases(tmp_path, mem
     with pytest.warns(FeedlineWarning, match=f"The main image is {main}"):
         shards = Tars(shard_of(tmp_path, members, members), lambda image: "transformed")
     assert shards[0][0 if "cls" in members else main] == "transformed"
+
+
+def test_a_pattern_that_joins_training_and_held_out_shards_is_warned_of(tmp_path):
+    for split in "train", "val":
+        (tmp_path / f"{split}-000.tar").write_bytes(tar_bytes(photo_members(range(2))))
+    with pytest.warns(FeedlineWarning, match=r"train-000\.tar and val-000\.tar are read as one dataset"):
+        assert len(Tars(tmp_path / "*.tar")) == 4
+    assert len(Tars(tmp_path / "train-*.tar")) == 2

@@ -19,6 +19,7 @@ from feedline.image.translate.recognize import Transform, check_callable
 from feedline.sampling.permutation import Indices
 from feedline.sources.images import EncodedImageReader
 from feedline.sources.protocol import Field, Layout, LocalFinder, RangeFinder, Reader, Run, Source
+from feedline.sources.splits import warn_of_joined_splits
 from feedline.sources.tars.default_fields import default_fields
 from feedline.sources.tars.fields import Choice, Decoder, Fields
 from feedline.sources.tars.format import NO_VALUE, PAGE_SAMPLES, kind_of, values_in
@@ -78,6 +79,7 @@ class Tars(Source):
                 f"There are no samples in {len(shards):,} shard(s), starting with {shards[0].url}; members must be "
                 "files named <key>.<extension>."
             )
+        warn_of_joined_splits(shards)
         self._first = next(summary for summary in summaries if summary.samples)
         self._fields = (chosen or default_fields(summaries)).decoded_by({} if decode is None else decode)
         warn_if_left_behind(self._fields, transform, sample_transform)
