@@ -1,5 +1,6 @@
 """Runs a function in a copy of this process, which is far quicker than starting Python and torch again."""
 
+import ctypes
 import multiprocessing
 import resource
 import traceback
@@ -37,11 +38,24 @@ class Forked:
         return value
 
 
+def _use_up_the_free_heap():
+    """Earlier tests leave freed memory in malloc's arenas, which the function could take beyond its allowance."""
+    malloc = ctypes.CDLL(None).malloc
+    malloc.restype = ctypes.c_void_p
+    # Each failure moves on to another arena.
+    for _ in range(256):
+        while malloc(2**18):
+            pass
+
+
 def with_spare_memory(megabytes, function):
     """The function's result, in a process whose address space may grow by this much."""
 
     def capped():
-        limit = psutil.Process().memory_info().vms + megabytes * 2**20
+        size = psutil.Process().memory_info().vms
+        limit = size + megabytes * 2**20
+        resource.setrlimit(resource.RLIMIT_AS, (size, limit))
+        _use_up_the_free_heap()
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
         return function()
 
