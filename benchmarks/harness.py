@@ -65,6 +65,11 @@ def megabytes() -> float:
     return sum(each.memory_full_info().pss for each in [own, *own.children(recursive=True)]) / 1e6
 
 
+def peak_bytes() -> int:
+    """The most memory that this program has held. getrusage would count the peak of the process that started it too."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
 @contextlib.contextmanager
 def started(**settings: Any) -> Iterator[subprocess.Popen]:
     """The running script's `measure(**settings)` in a new process, with an empty cache."""

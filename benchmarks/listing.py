@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -37,7 +36,7 @@ def measure(kind: type, root: Path) -> harness.Result:
     before, started = own.memory_info().rss, time.perf_counter()
     dataset = kind(root)
     seconds, files = time.perf_counter() - started, len(dataset)
-    held, peak = own.memory_info().rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    held, peak = own.memory_info().rss, harness.peak_bytes()
     return {
         "files": files,
         "seconds": seconds,

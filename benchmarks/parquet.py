@@ -94,7 +94,6 @@ def main() -> None:
     parser = harness.arguments(__doc__)
     parser.add_argument("photos", type=Path, help="a folder of class folders of JPEGs")
     parser.add_argument("--count", type=int, default=2700)
-    parser.set_defaults(rounds=1)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = harness.copy_photos(options.photos, Path(scratch, "folder"), options.count)

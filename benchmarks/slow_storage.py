@@ -134,7 +134,6 @@ def preload() -> None:
 
 def main() -> None:
     parser = harness.arguments(__doc__)
-    parser.set_defaults(rounds=2)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--images", type=int, default=3072)
     parser.add_argument("--batch-size", type=int, default=128)

@@ -4,7 +4,6 @@ import gc
 import io
 import os
 import random
-import resource
 import tempfile
 import time
 from functools import partial
@@ -110,7 +109,7 @@ def measure_start(root: str, shards: int, ranks: int, shuffle: Any, resume: bool
         seconds = time.perf_counter() - started
         for _ in range(10):
             next(batches)
-    return {"seconds": seconds, "megabytes": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 1e6}
+    return {"seconds": seconds, "megabytes": (harness.peak_bytes() - before) / 1e6}
 
 
 def measure(kind: str, **settings: Any) -> harness.Result:

@@ -7,7 +7,6 @@ opens the data to the first batch, without imports. Megatron resumes from the in
 """
 
 import os
-import resource
 import struct
 import sys
 import tempfile
@@ -91,7 +90,7 @@ def measure(contender, folder, files):
         next(batches := open_at(prefixes, step))
         result[name], result["files"] = time.perf_counter() - began, process.num_fds() - descriptors
         batches.close()
-    result["memory"] = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - memory) / 1e6
+    result["memory"] = (harness.peak_bytes() - memory) / 1e6
     return result
 
 
