@@ -3,9 +3,12 @@
 import ctypes
 import multiprocessing
 import resource
+import threading
 import traceback
 
 import psutil
+
+from support.common import eventually
 
 
 class Forked:
@@ -38,6 +41,14 @@ class Forked:
         return value
 
 
+def _free_the_parents_stacks():
+    """glibc keeps the stacks of a parent's threads until a thread ends, which would then add them to the allowance."""
+    thread = threading.Thread()
+    thread.start()
+    thread.join()
+    assert eventually(lambda: all(each.id != thread.native_id for each in psutil.Process().threads()))
+
+
 def _use_up_the_free_heap():
     """Earlier tests leave freed memory in malloc's arenas, which the function could take beyond its allowance."""
     malloc = ctypes.CDLL(None).malloc
@@ -52,6 +63,7 @@ def with_spare_memory(megabytes, function):
     """The function's result, in a process whose address space may grow by this much."""
 
     def capped():
+        _free_the_parents_stacks()
         size = psutil.Process().memory_info().vms
         limit = size + megabytes * 2**20
         resource.setrlimit(resource.RLIMIT_AS, (size, limit))

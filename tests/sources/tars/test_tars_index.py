@@ -208,7 +208,8 @@ def test_splits_with_the_same_names_share_a_place(tmp_path):
         publish(numbers(tmp_path / "a" / split / "0.tar", values), tmp_path / "index")
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     for root in "ab":
-        assert list(Tars(f"{tmp_path}/{root}/*/0.tar", fields="cls", index=tmp_path / "index")) == [1, 2, 3]
+        with pytest.warns(feedline.FeedlineWarning, match="read as one dataset"):
+            assert list(Tars(f"{tmp_path}/{root}/*/0.tar", fields="cls", index=tmp_path / "index")) == [1, 2, 3]
 
 
 def test_publishing_again_reads_only_what_is_new_and_spares_running_jobs(tmp_path, scanned):
