@@ -26,6 +26,7 @@ from feedline.storage.prefetch import PrefetchedBytes
 from feedline.util.torch_internals import free_shared_memory, storage_of
 
 _SMALLEST_SHARED = 1 << 20
+_GUARD = 'put the training under `if __name__ == "__main__":`'
 _SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}  # Real-time signals have none.
 
 
@@ -99,8 +100,7 @@ class _WorkerHandle:
                 if isinstance(error, EOFError | ConnectionError):
                     raise WorkerError(
                         f"Worker {number} could not start, since the process that imports the script for it has ended; "
-                        'put the training under `if __name__ == "__main__":`, or pass multiprocessing_context="fork" '
-                        "or num_workers=0."
+                        f'{_GUARD}, or pass multiprocessing_context="fork" or num_workers=0.'
                     ) from error
                 raise
 
@@ -174,11 +174,11 @@ class _WorkerHandle:
             how = f"was killed by {_SIGNAL_NAMES.get(-code, f'signal {-code}')}"
         else:
             how = "stopped" if code is None else f"exited with status {code}"
-        remedy = (
-            "that is often the system running out of memory: use fewer workers or a lower prefetch_factor"
-            if code == -signal.SIGKILL
-            else "see what it printed, or use num_workers=0 to debug it"
-        )
+        remedy = "see what it printed, or use num_workers=0 to debug it"
+        if code == -signal.SIGKILL:
+            remedy = "that is often the system running out of memory: use fewer workers or a lower prefetch_factor"
+        elif code == 1 and self._is_starting():
+            remedy += f". If it failed while importing the script, {_GUARD}"
         return WorkerError(f"Worker {self._number} {how} while working on {self._busy_with(step)}; {remedy}.")
 
     def _is_starting(self) -> bool:
