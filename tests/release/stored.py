@@ -84,12 +84,17 @@ class Streams:
 
 
 def files_in(folder):
-    """Each file's content and inode, which changes if the file is written anew. Locks hold nothing to keep."""
+    """Yields each file's content, and its inode, which changes if it is written anew. Locks hold nothing to keep."""
     paths = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock" and path.name != "ledger"]
-    return {
-        str(path.relative_to(folder)): {"inode": path.stat().st_ino, "content": digest(path.read_bytes())}
-        for path in paths
-    }
+    yield "files", {str(path.relative_to(folder)): digest(split_by_version(path)[0]) for path in paths}
+    yield "inodes", {str(path.relative_to(folder)): path.stat().st_ino for path in paths}
+
+
+def split_by_version(path):
+    """Returns what the release would have written of a file, and what version 2 of the tar index appends to that."""
+    content = path.read_bytes()
+    first, magic, rest = content.partition(b"FLSETS02") if content.startswith(b"FLTARS01") else (content, b"", b"")
+    return first, magic + rest
 
 
 def use_cache(folder):
@@ -106,17 +111,12 @@ class PublishedIndex:
         command("index", SHARDS, "--publish", folder / "index")
         shutil.copytree("shards", folder / "copy" / "shards")
         yield from self.open(folder, "writer")
-        yield "files", self.files(folder)
+        yield from files_in(folder / "index")
 
     def read(self, folder, servers):
         yield from self.open(folder, "reader")
-        command("index", SHARDS, "--publish", folder / "index")  # It must find every shard indexed already.
-        yield "files", self.files(folder)
-
-    def files(self, folder):
-        files = files_in(folder / "index")
-        del files["tars.manifest"]["inode"]  # Every publication writes the manifest anew.
-        return files
+        command("index", SHARDS, "--publish", folder / "index")
+        yield from files_in(folder / "index")
 
     def open(self, folder, role):
         for name, pattern in ("originals", SHARDS), ("copies", f"{folder}/copy/shards/{{1..2}}.tar"):
@@ -127,7 +127,7 @@ class PublishedIndex:
 
 
 class Cache:
-    """The reader must find all that it needs, so it leaves every file as it was and adds none."""
+    """The reader must find all that it needs, so it keeps what every file holds and adds none."""
 
     def write(self, folder, servers):
         with use_cache(folder):
@@ -142,10 +142,11 @@ class Cache:
                 assert seen[1] == 1, f"the cache had seek points for only {seen[1]} of the JPEGs in {name}"
                 yield name, seen
             kinds = json.loads(command("cache", "--json"))["kinds"]
+        kinds["shards"]["bytes"] -= sum(len(split_by_version(path)[1]) for path in folder.glob("tars-v1/*.*"))
         for kind in "seek", "listings", "shards", "remote":
             assert kinds[kind]["bytes"], f"the cache holds nothing of the kind {kind!r}"
             yield f"bytes of {kind}", kinds[kind]["bytes"]
-        yield "files", files_in(folder)
+        yield from files_in(folder)
 
     def sources(self, folder, servers):
         yield "folder", photos()

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -127,7 +128,25 @@ def test_the_releases_interface_is_kept(probed, group):
 @pytest.mark.parametrize("group", STORED)
 def test_what_one_stores_the_other_opens(probed, group, writer):
     group = f"stored.{group}"
-    assert_kept(cases_of(probed.written, writer, group), cases_of(probed.read, OTHER[writer], group))
+    written = {name: value for name, value in cases_of(probed.written, writer, group).items() if name != "inodes"}
+    assert_kept(written, cases_of(probed.read, OTHER[writer], group))
+
+
+@pytest.mark.parametrize(
+    ("group", "writer", "rewritten"),
+    [
+        # Every publication writes the manifest anew, and scans again the three shards that have an index of version 1.
+        ("published_index", "tree", {".manifest": 1}),
+        ("published_index", "release", {".manifest": 1, ".shard": 3, ".pages": 3, ".points": 3}),
+        # The cache scans again only the one shard whose samples differ in their extensions, here and on the server.
+        ("cache", "tree", {}),
+        ("cache", "release", {".manifest": 2, ".shard": 2, ".pages": 2}),
+    ],
+)
+def test_only_what_needs_a_migration_is_written_anew(probed, group, writer, rewritten):
+    before = cases_of(probed.written, writer, f"stored.{group}")["inodes"]
+    after = cases_of(probed.read, OTHER[writer], f"stored.{group}")["inodes"]
+    assert Counter(Path(name).suffix for name in before if before[name] != after[name]) == rewritten
 
 
 @pytest.mark.parametrize("group", STORED_ONE_WAY)
