@@ -9,7 +9,7 @@ import threading
 
 import psutil
 import pytest
-from support.common import TESTS, augment, eventually, job_environment, stalling_folder
+from support.common import TESTS, augment, eventually, job_environment, stalling_folder, workers_of
 
 import feedline
 from feedline import Loader
@@ -39,11 +39,13 @@ def is_gone(process):
 )
 def test_ctrl_c_ends_the_job_with_one_traceback_and_no_children(folder, tmp_path, way):
     with stuck_job(way, stalling_folder(tmp_path) if way == "stalled file" else folder) as (job, children):
+        workers = workers_of(job.pid)
         os.killpg(job.pid, signal.SIGINT)
         errors = job.communicate(timeout=60)[1]
     assert (job.returncode, errors.count("Traceback")) == (-signal.SIGINT, 1), errors
     assert errors.endswith("KeyboardInterrupt\n")
-    assert all(map(is_gone, children))
+    assert all(map(is_gone, workers))
+    assert eventually(lambda: all(map(is_gone, children)))  # Python's fork server ends only after its parent.
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.common import augment, ids, listed
+from support.common import augment, count_shown, ids, listed
 from support.user_code import Calls, draws
 from torch.utils import data
 from torchdata.stateful_dataloader.sampler import RandomSampler, StatefulDistributedSampler
@@ -15,7 +15,7 @@ from feedline import Loader, Topology
 def warns_once(match, script):
     with pytest.warns(feedline.FeedlineWarning, match=match) as said:
         script()
-    assert len(said) == 1
+    assert count_shown(said) == 1
 
 
 def test_loaders_that_run_in_step():

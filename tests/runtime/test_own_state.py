@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support.common import eventually, global_batches, listed, on_ranks, running
+from support.common import count_shown, eventually, global_batches, listed, on_ranks, running
 from support.user_code import Calls, at_five, draws
 from torch.utils import data
 
@@ -121,7 +121,7 @@ def test_albumentations_differs_by_sample_and_epoch_but_not_by_worker(monkeypatc
 def test_a_random_getitems_is_keyed_and_reported_once():
     with pytest.warns(feedline.FeedlineWarning, match=r"InBulk.__getitems__ draws.*collate_fn") as said:
         inline, forked = (global_batches(on_ranks(InBulk(), 1, batch_size=4, num_workers=n), 2) for n in (0, 2))
-    assert (inline, len(said)) == (forked, 2)
+    assert (inline, count_shown(said)) == (forked, 2)
 
 
 class Keeps:
@@ -326,7 +326,7 @@ def test_a_subset_of_a_scaling_style_dataset_keeps_its_samples():
     loader = Loader(data.Subset(dataset := Repacks(), [0, 1]), 2, True, seed=40, num_workers=0)
     with pytest.warns(feedline.FeedlineWarning, match="Repacks.set_seed is not called") as said:
         list(loader), list(loader)
-    assert (dataset.seeds, len(said)) == ([0], 1)
+    assert (dataset.seeds, count_shown(said)) == ([0], 1)
 
 
 @pytest.mark.parametrize("options", [{"num_workers": 0}, {"num_workers": 1, "persistent_workers": True}])

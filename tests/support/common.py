@@ -97,13 +97,24 @@ def global_batches(loaders, epochs=1):
     return [interleave(step) for step in zip(*shares, strict=True)]
 
 
+def count_shown(caught):
+    """`pytest.warns` also records Python's notice about a fork beside threads, which users are not shown."""
+    return sum(not (each.category is DeprecationWarning and "multi-threaded" in str(each.message)) for each in caught)
+
+
 def running():
-    """Feedline's threads and this process's children, apart from multiprocessing's own helpers."""
-    found = {thread for thread in threading.enumerate() if thread.name.startswith("feedline")}
-    for child in psutil.Process().children(recursive=True):
+    """Feedline's threads and this process's workers."""
+    threads = {thread for thread in threading.enumerate() if thread.name.startswith("feedline")}
+    return threads | workers_of(os.getpid())
+
+
+def workers_of(pid):
+    """A process's children and theirs, apart from multiprocessing's own helpers."""
+    found = set()
+    for child in psutil.Process(pid).children(recursive=True):
         try:
             command = " ".join(child.cmdline())
-            is_helper = child.ppid() == os.getpid() and ("resource_tracker" in command or "forkserver" in command)
+            is_helper = child.ppid() == pid and ("resource_tracker" in command or "forkserver" in command)
         except psutil.NoSuchProcess:
             continue
         if not is_helper:
