@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from support.common import count_shown, ids, listed, on_ranks
+from support.common import ids, listed, on_ranks
 
 import feedline
 
@@ -140,7 +140,7 @@ def test_restarting_a_shuffled_epoch_again_and_again_warns_once():
     loader = fresh()
     with pytest.warns(feedline.FeedlineWarning, match="set_epoch") as caught:
         firsts = {str(next(iter(loader))) for _ in range(6)}
-    assert (len(firsts), count_shown(caught)) == (1, 1)
+    assert (len(firsts), len(caught)) == (1, 1)
 
 
 def test_restarting_on_purpose_or_without_a_shuffle_is_quiet():

@@ -326,7 +326,7 @@ def test_a_subset_of_a_scaling_style_dataset_keeps_its_samples():
     loader = Loader(data.Subset(dataset := Repacks(), [0, 1]), 2, True, seed=40, num_workers=0)
     with pytest.warns(feedline.FeedlineWarning, match="Repacks.set_seed is not called") as said:
         list(loader), list(loader)
-    assert (dataset.seeds, count_shown(said)) == ([0], 1)
+    assert (dataset.seeds, len(said)) == ([0], 1)
 
 
 @pytest.mark.parametrize("options", [{"num_workers": 0}, {"num_workers": 1, "persistent_workers": True}])

@@ -10,7 +10,7 @@ import torchvision
 from PIL import Image
 from scipy import stats
 from support.augment import width_first  # noqa: F401
-from support.common import MEAN, STD, augment, count_shown, picture, write_folder
+from support.common import MEAN, STD, augment, picture, write_folder
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
@@ -163,7 +163,7 @@ def test_anything_else_gives_torchvisions_result_and_one_warning_that_names_it(f
     loader = feedline.Loader(feedline.ImageFolder(folder, transform), 999, num_workers=0)
     with pytest.warns(feedline.FeedlineWarning, match=cause) as caught:
         (first,), _ = list(loader), list(loader)
-    assert count_shown(caught) == 1
+    assert len(caught) == 1
     assert cause in loader.explain()
     assert_same(first[0], theirs(folder, transform))
 
